@@ -1,4 +1,5 @@
-#include <fmt/base.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <charconv>
 #include <limits>
@@ -6,6 +7,7 @@
 #include "commands.h"
 #include "core/error.h"
 #include "engine/evaluate.h"
+#include "engine/evaluate_store.h"
 #include "engine_flags.h"
 #include "io/file.h"
 #include "progress_bar.h"
@@ -19,10 +21,12 @@ struct EvalFlags {
   std::optional<std::string> ids;
   std::optional<std::string> reference;
   Device reference_device = Device::kAuto;
+  std::optional<std::string> saved_reference;
   std::optional<std::string> logits;
   bool decode = false;
   bool json = false;
-  Evaluation evaluation;
+  bool cuts_windows = false;  // Whether --window or --score-from was given.
+  WindowOptions windows;
   EngineOptions engine;
 };
 
@@ -41,10 +45,13 @@ std::vector<int32_t> read_ids(const std::string& path) {
   return ids;
 }
 
-std::vector<int32_t> tokenize(const Model& model, const std::string& path) {
-  const std::string text = read_text(path);
+Windows read_windows(const Model& model, const EvalFlags& flags) {
+  if (flags.ids) return cut_windows(read_ids(*flags.ids), flags.windows);
+  const std::string text = read_text(flags.text.value());
   const Tokenizer& tokenizer = model.tokenizer();
-  return naming(path, [&] { return tokenizer.encode_document(text); });
+  WindowOptions options = flags.windows;
+  if (const auto start = tokenizer.encode_document(""); !start.empty()) options.bos = start.front();
+  return cut_windows(naming(*flags.text, [&] { return tokenizer.encode_document(text); }), options);
 }
 
 // The yardstick takes none of the options that trade accuracy for speed.
@@ -55,54 +62,80 @@ EngineOptions reference_options(const EvalFlags& flags) {
 }
 
 void print_scores(const Scores& scores, const EvalFlags& flags) {
-  std::vector<std::pair<std::string_view, double>> figures = {{"perplexity", scores.perplexity}};
+  std::vector<std::pair<std::string_view, Estimate>> figures = {{"perplexity", scores.perplexity}};
   if (flags.reference) {
     figures.insert(figures.end(), {{"reference_perplexity", scores.reference_perplexity},
+                                   {"perplexity_ratio", scores.perplexity_ratio},
                                    {"mean_kl", scores.mean_divergence},
-                                   {"max_kl", scores.max_divergence},
+                                   {"p99_kl", {scores.divergence_99}},
+                                   {"max_kl", {scores.max_divergence}},
                                    {"top1_agreement", scores.top1_agreement}});
   }
   if (flags.json) {
     fmt::print(R"({{"tokens": {})", scores.tokens);
-    for (const auto& [name, value] : figures) fmt::print(R"(, "{}": {})", name, value);
+    for (const auto& [name, figure] : figures) {
+      fmt::print(R"(, "{}": {})", name, figure.value);
+      if (figure.interval) fmt::print(R"(, "{}_interval": {})", name, *figure.interval);
+    }
+    if (flags.reference) fmt::print(R"(, "window_kl": {})", scores.window_divergences);
     fmt::print("}}\n");
-  } else {
-    fmt::print("{:<22}{}\n", "tokens", scores.tokens);
-    for (const auto& [name, value] : figures) fmt::print("{:<22}{:.6g}\n", name, value);
+    return;
+  }
+  fmt::print("{:<22}{}\n", "tokens", scores.tokens);
+  for (const auto& [name, figure] : figures) {
+    const std::string value = fmt::format("{:<22}{:.6g}", name, figure.value);
+    if (figure.interval) {
+      fmt::print("{:<36}95%: {:.6g}\n", value, fmt::join(*figure.interval, " to "));
+    } else {
+      fmt::print("{}\n", value);
+    }
   }
 }
 
+std::unique_ptr<StoredReference> open_stored_reference(const EvalFlags& flags) {
+  if (!flags.reference || !StoredReference::is_one(*flags.reference)) {
+    if (!flags.text && !flags.ids) throw InvalidInput("there is nothing to score; give --text or --ids");
+    return nullptr;
+  }
+  if (flags.text || flags.ids || flags.cuts_windows) {
+    throw InvalidInput("{} holds its own text; leave out --text, --ids, --window and --score-from", *flags.reference);
+  }
+  return std::make_unique<StoredReference>(*flags.reference, flags.windows.most);
+}
+
 void eval(EvalFlags& flags) {
-  if (!flags.text && !flags.ids) throw InvalidInput("there is nothing to score; give --text or --ids");
-  Evaluation& evaluation = flags.evaluation;
-  evaluation.kind = flags.decode ? RowKind::kDecode : RowKind::kPrompt;
-  Capacity& capacity = flags.engine.capacity;
-  capacity.context = std::max(capacity.context, evaluation.window);
-  capacity.scores_prompts = true;
-
+  std::unique_ptr<StoredReference> stored = open_stored_reference(flags);
   const Model model = open_model(flags.model);
-  const std::optional<Model> reference = flags.reference ? std::optional(open_model(*flags.reference)) : std::nullopt;
-  const std::vector<int32_t> tokens = flags.text ? tokenize(model, *flags.text) : read_ids(*flags.ids);
-  if (flags.text) {
-    if (const auto start = model.tokenizer().encode_document(""); !start.empty()) evaluation.bos = start.front();
-  }
-  const int windows = evaluation.windows(std::ssize(tokens));
+  const std::optional<Model> original =
+      flags.reference && !stored ? std::optional(open_model(*flags.reference)) : std::nullopt;
+  const Windows windows = stored ? stored->windows() : read_windows(model, flags);
+  const int vocabulary = model.config().vocabulary;
 
+  std::optional<ReferenceWriter> saved;
+  if (flags.saved_reference) saved.emplace(*flags.saved_reference, windows, vocabulary);
   std::optional<OutputFile> logits;
-  int64_t written = 0;
   if (flags.logits) {
-    const int64_t rows = int64_t{windows} * (evaluation.window - 1 - evaluation.first_scored());
-    require_space(logits.emplace(*flags.logits), *flags.logits, rows * model.config().vocabulary * sizeof(float));
-    evaluation.on_logits = [&](std::span<const float> values) {
-      logits->write(written, {reinterpret_cast<const char*>(values.data()), values.size_bytes()});
-      written += static_cast<int64_t>(values.size_bytes());
-    };
+    require_space(logits.emplace(*flags.logits), *flags.logits, windows.rows() * vocabulary * int64_t{sizeof(float)});
   }
+  int64_t written = 0;
+  const auto write = [&](std::span<const float> rows) {
+    if (saved) saved->append(rows);
+    if (logits) logits->write(written, {reinterpret_cast<const char*>(rows.data()), rows.size_bytes()});
+    written += static_cast<int64_t>(rows.size_bytes());
+  };
 
+  flags.engine.capacity.context = std::max(flags.engine.capacity.context, windows.size);
+  flags.engine.capacity.scores_prompts = true;
+  Activations& activations = flags.engine.backend.activations;
+  if (saved && activations == Activations::kAuto) activations = Activations::k16;
   Engine engine = start_engine(model, flags.engine);
   std::optional<Engine> yardstick;
-  if (reference) yardstick = start_engine(*reference, reference_options(flags));
-  const Scores scores = evaluate(engine, yardstick ? &*yardstick : nullptr, tokens, evaluation, progress_bar());
+  std::unique_ptr<Predictions> reference = std::move(stored);
+  if (original) reference = predict(yardstick.emplace(start_engine(*original, reference_options(flags))), windows);
+
+  const auto predictions = predict(engine, windows, flags.decode ? RowKind::kDecode : RowKind::kPrompt);
+  const Scores scores = evaluate(windows, *predictions, reference.get(), write, progress_bar());
+  if (saved) saved->publish();
   if (logits) logits->publish();
   print_scores(scores, flags);
 }
@@ -111,28 +144,32 @@ void eval(EvalFlags& flags) {
 
 void add_eval_command(CLI::App& app) {
   const auto flags = std::make_shared<EvalFlags>();
-  Evaluation& evaluation = flags->evaluation;
+  WindowOptions& windows = flags->windows;
   CLI::App& command = *app.add_subcommand("eval", "Measure perplexity, and KL divergence from another model");
   add_model_argument(command, flags->model)->required();
   CLI::Option* text = add_text_flag(command, "--text", flags->text, "The text file to score");
   add_text_flag(command, "--ids", flags->ids, "Or a file of token ids, between spaces or commas")->excludes(text);
-  command.add_option("--window", evaluation.window, "Tokens that are scored from one empty context")
+  command.add_option("--window", windows.size, "Tokens that are scored from one empty context")
       ->check(CLI::Range(2, 1 << 24))
       ->capture_default_str();
-  command.add_option("--windows", evaluation.max_windows, "Stop after so many")
+  command.add_option("--windows", windows.most, "Stop after so many")
       ->check(CLI::Range(0, std::numeric_limits<int>::max()));
-  command.add_option("--score-from", evaluation.score_from,
-                     "A window's first position to count; by default its middle");
-  CLI::Option* reference =
-      add_text_flag(command, "--reference", flags->reference, "A model to compare predictions with");
+  command.add_option("--score-from", windows.score_from, "A window's first position to count; by default its middle");
+  CLI::Option* reference = add_text_flag(command, "--reference", flags->reference,
+                                         "A model to compare with, or a file from --save-reference");
   add_device_flag(command, "--reference-device", flags->reference_device, "Its back end; by default the model's");
   command.get_option("--reference-device")->needs(reference);
+  add_text_flag(command, "--save-reference", flags->saved_reference, "Store the text and this model's predictions here")
+      ->excludes(reference);
   command.add_flag("--decode", flags->decode, "Score token by token, with the arithmetic of generation");
   add_text_flag(command, "--logits", flags->logits, "Write the scored rows' logits here, as little-endian float32");
   command.add_flag("--json", flags->json, "Print the scores as a JSON object");
   add_engine_flags(command, flags->engine);
   flags->engine.draft.kind = DraftKind::kNone;
-  command.callback([flags] { eval(*flags); });
+  command.callback([flags, &command] {
+    flags->cuts_windows = command.count("--window") + command.count("--score-from") > 0;
+    eval(*flags);
+  });
 }
 
 }  // namespace nibble

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <vector>
+#include <numeric>
+#include <utility>
 
 #include "core/error.h"
 #include "core/parallel.h"
@@ -10,6 +11,63 @@
 
 namespace nibble {
 namespace {
+
+constexpr int kBlockRows = 64;  // Scored at once: enough for every core, and 64 MB of a vocabulary of 250,000.
+
+class EnginePredictions : public Predictions {
+ public:
+  EnginePredictions(Engine& engine, const Windows& windows, RowKind kind)
+      : engine_(engine), windows_(windows), kind_(kind) {
+    engine.check_tokens(windows.tokens);
+  }
+
+  int vocabulary() const override { return engine_.vocabulary(); }
+
+  void next(std::span<float> rows) override {
+    while (!rows.empty()) {
+      while (unread_.empty()) run_pass();
+      const size_t count = std::min(rows.size(), unread_.size());
+      std::ranges::copy(unread_.first(count), rows.begin());
+      rows = rows.subspan(count);
+      unread_ = unread_.subspan(count);
+    }
+  }
+
+ private:
+  void start_window() {
+    window_ = windows_[started_++].first(windows_.size - 1);
+    sequence_.reset();
+    // Prompts are cut at whole pages, so a few rows before the first scored one get logits that are dropped.
+    prefill(engine_, sequence_.emplace(engine_.start()),
+            window_.first(windows_.score_from / kPageTokens * kPageTokens));
+  }
+
+  void run_pass() {
+    if (!sequence_ || sequence_->length() == std::ssize(window_)) start_window();
+    const int begin = sequence_->length();
+    const int rows = kind_ == RowKind::kPrompt ? engine_.chunk_end(begin, windows_.size - 1) - begin : 1;
+    const auto tokens = window_.subspan(begin, rows);
+    if (kind_ == RowKind::kPrompt) {
+      engine_.submit_prompt(*sequence_, tokens, rows);
+    } else {
+      engine_.submit_decode(*sequence_, tokens);
+      sequence_->keep(tokens);
+    }
+    engine_.drain();
+    logits_ = std::vector<float>();  // So that two passes' logits are never held at once.
+    logits_ = engine_.logits(rows);
+    unread_ = std::span(logits_).subspan(size_t{1} * std::clamp(windows_.score_from - begin, 0, rows) * vocabulary());
+  }
+
+  Engine& engine_;
+  const Windows& windows_;
+  RowKind kind_;
+  int started_ = 0;
+  std::span<const int32_t> window_;
+  std::optional<Sequence> sequence_;
+  std::vector<float> logits_;
+  std::span<const float> unread_;
+};
 
 // One row of logits as probabilities.
 class Prediction {
@@ -48,12 +106,10 @@ struct RowScore {
 
 // `reference` is empty, or shaped as `logits`: a row for each target.
 void score_rows(std::span<const float> logits, std::span<const float> reference, std::span<const int32_t> targets,
-                std::vector<RowScore>& scores) {
+                std::span<RowScore> scores) {
   const size_t vocabulary = logits.size() / targets.size();
-  const size_t first = scores.size();
-  scores.resize(first + targets.size());
   parallel_for(std::ssize(targets), 1, [&](int64_t row, int64_t /*end*/) {
-    RowScore& score = scores[first + row];
+    RowScore& score = scores[row];
     const Prediction predicted(logits.subspan(row * vocabulary, vocabulary));
     score.surprise = -predicted.log_probability(targets[row]);
     if (reference.empty()) return;
@@ -64,94 +120,92 @@ void score_rows(std::span<const float> logits, std::span<const float> reference,
   });
 }
 
-// Appends at most a chunk of tokens, and returns the logits after each.
-std::vector<float> predict(Engine& engine, Sequence& sequence, std::span<const int32_t> tokens, RowKind kind) {
-  if (kind == RowKind::kPrompt) {
-    const int rows = static_cast<int>(tokens.size());
-    engine.submit_prompt(sequence, tokens, rows);
-    engine.drain();
-    return engine.logits(rows);
+// Each window's means, and each row's divergence.
+class Tally {
+ public:
+  void add_window(std::span<const RowScore> rows) {
+    const auto mean = [&](auto field) {
+      const auto add = [&](double sum, const RowScore& row) { return sum + row.*field; };
+      return std::accumulate(rows.begin(), rows.end(), 0.0, add) / static_cast<double>(rows.size());
+    };
+    surprises_.push_back(mean(&RowScore::surprise));
+    reference_surprises_.push_back(mean(&RowScore::reference_surprise));
+    added_surprises_.push_back(surprises_.back() - reference_surprises_.back());
+    divergences_.push_back(mean(&RowScore::divergence));
+    agreements_.push_back(mean(&RowScore::agrees));
+    for (const RowScore& row : rows) row_divergences_.push_back(static_cast<float>(row.divergence));
   }
-  std::vector<float> logits;
-  for (const int32_t token : tokens) {
-    engine.submit_decode(sequence, {&token, 1});
-    sequence.keep({&token, 1});
-    engine.drain();
-    const std::vector<float> row = engine.logits(1);
-    logits.insert(logits.end(), row.begin(), row.end());
+
+  Scores summarise() {
+    const int64_t rows = std::ssize(row_divergences_);
+    std::ranges::sort(row_divergences_);
+    return {.tokens = rows,
+            .perplexity = estimate_exponential(surprises_),
+            .reference_perplexity = estimate_exponential(reference_surprises_),
+            .perplexity_ratio = estimate_exponential(added_surprises_),
+            .mean_divergence = estimate_positive(divergences_),
+            .top1_agreement = estimate_share(agreements_, rows),
+            .divergence_99 = row_divergences_[rows * 99 / 100],
+            .max_divergence = row_divergences_.back(),
+            .window_divergences = divergences_};
   }
-  return logits;
-}
 
-void score_window(Engine& model, Engine* reference, std::span<const int32_t> window, const Evaluation& evaluation,
-                  std::vector<RowScore>& scores) {
-  const int first = evaluation.first_scored();
-  const int end = static_cast<int>(window.size()) - 1;  // The last token is only a target.
-  // Prompts are cut at whole pages, so a few rows before the first scored one may get logits that are dropped.
-  const int start = first / kPageTokens * kPageTokens;
-  Sequence sequence = model.start();
-  prefill(model, sequence, window.first(start));
-  std::optional<Sequence> reference_sequence;
-  if (reference) prefill(*reference, reference_sequence.emplace(reference->start()), window.first(start));
-
-  for (int begin = start, cut = 0; begin < end; begin = cut) {
-    cut = std::min(model.chunk_end(begin, end), reference ? reference->chunk_end(begin, end) : end);
-    const auto tokens = window.subspan(begin, cut - begin);
-    const int scored = cut - std::max(begin, first);
-    const size_t values = size_t{1} * scored * model.vocabulary();
-    const std::vector<float> logits = predict(model, sequence, tokens, evaluation.kind);
-    const std::vector<float> truth =
-        reference ? predict(*reference, *reference_sequence, tokens, RowKind::kPrompt) : std::vector<float>();
-    if (evaluation.on_logits) evaluation.on_logits(std::span(logits).last(values));
-    score_rows(std::span(logits).last(values), std::span(truth).last(reference ? values : 0),
-               window.first(cut + 1).last(scored), scores);
-  }
-}
-
-Scores summarise(const std::vector<RowScore>& rows) {
-  const auto mean = [&](auto field) {
-    double sum = 0;
-    for (const RowScore& row : rows) sum += row.*field;
-    return sum / static_cast<double>(rows.size());
-  };
-  return {.tokens = std::ssize(rows),
-          .perplexity = std::exp(mean(&RowScore::surprise)),
-          .reference_perplexity = std::exp(mean(&RowScore::reference_surprise)),
-          .mean_divergence = mean(&RowScore::divergence),
-          .max_divergence = std::ranges::max(rows, {}, &RowScore::divergence).divergence,
-          .top1_agreement = mean(&RowScore::agrees)};
-}
+ private:
+  std::vector<double> surprises_;
+  std::vector<double> reference_surprises_;
+  std::vector<double> added_surprises_;
+  std::vector<double> divergences_;
+  std::vector<double> agreements_;
+  std::vector<float> row_divergences_;
+};
 
 }  // namespace
 
-int Evaluation::windows(int64_t tokens) const {
-  if (first_scored() < 0 || first_scored() > window - 2) {
-    throw InvalidInput("a window of {} tokens has nothing to score from position {}", window, first_scored());
+Windows cut_windows(std::vector<int32_t> text, const WindowOptions& options) {
+  Windows windows{options.size, options.score_from.value_or(options.size / 2), std::move(text)};
+  if (windows.score_from < 0 || windows.score_from > int64_t{windows.size} - 2) {
+    throw InvalidInput("a window of {} tokens has nothing to score from position {}", windows.size, windows.score_from);
   }
-  if (tokens < window) {
-    throw InvalidInput("the text has {} tokens, less than one window of {}; use a smaller window", tokens, window);
+  if (windows.count() == 0) {
+    throw InvalidInput("the text has {} tokens, less than one window of {}; use a smaller window",
+                       windows.tokens.size(), windows.size);
   }
-  return static_cast<int>(max_windows > 0 ? std::min<int64_t>(max_windows, tokens / window) : tokens / window);
+  const size_t count = options.most > 0 ? std::min(options.most, windows.count()) : windows.count();
+  windows.tokens.resize(count * windows.size);
+  for (size_t index = 0; options.bos && index < count; ++index) windows.tokens[index * windows.size] = *options.bos;
+  return windows;
 }
 
-Scores evaluate(Engine& model, Engine* reference, std::span<const int32_t> text, const Evaluation& evaluation,
-                const Progress& progress) {
+std::unique_ptr<Predictions> predict(Engine& engine, const Windows& windows, RowKind kind) {
+  return std::make_unique<EnginePredictions>(engine, windows, kind);
+}
+
+Scores evaluate(const Windows& windows, Predictions& model, Predictions* reference,
+                const std::function<void(std::span<const float>)>& on_logits, const Progress& progress) {
   if (reference && reference->vocabulary() != model.vocabulary()) {
     throw InvalidInput("the model has {} tokens and the reference {}; they must share a vocabulary", model.vocabulary(),
                        reference->vocabulary());
   }
-  const int windows = evaluation.windows(std::ssize(text));
-  model.check_tokens(text);
-  std::vector<RowScore> scores;
-  for (int index = 0; index < windows; ++index) {
-    if (progress) progress("scoring", index, windows);
-    const auto piece = text.subspan(size_t{1} * index * evaluation.window, evaluation.window);
-    std::vector<int32_t> window(piece.begin(), piece.end());
-    window.front() = evaluation.bos.value_or(window.front());
-    score_window(model, reference, window, evaluation, scores);
+  Tally tally;
+  std::vector<RowScore> scores(windows.rows_each());
+  std::vector<float> logits;
+  std::vector<float> truth;
+  for (int index = 0; index < windows.count(); ++index) {
+    if (progress) progress("scoring", index, windows.count());
+    for (int first = 0; first < windows.rows_each(); first += kBlockRows) {
+      const size_t rows = std::min(kBlockRows, windows.rows_each() - first);
+      logits.resize(rows * model.vocabulary());
+      model.next(logits);
+      truth.resize(reference ? logits.size() : 0);
+      if (reference) reference->next(truth);
+      score_rows(logits, truth, windows[index].subspan(windows.score_from + 1 + first, rows),
+                 std::span(scores).subspan(first));
+      if (on_logits) on_logits(logits);
+    }
+    tally.add_window(scores);
   }
-  if (progress) progress("scoring", windows, windows);
-  return summarise(scores);
+  if (progress) progress("scoring", windows.count(), windows.count());
+  return tally.summarise();
 }
 
 }  // namespace nibble

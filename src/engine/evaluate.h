@@ -3,40 +3,69 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "engine/engine.h"
+#include "engine/evaluate_intervals.h"
 
 namespace nibble {
 
-// The text is cut into windows that each start from an empty context, and what does not fill one is dropped. The
-// defaults are those of llama-perplexity.
-struct Evaluation {
-  int window = 512;
-  std::optional<int> score_from;    // The first position whose prediction counts; by default half the window.
-  int max_windows = 0;              // 0 takes all.
-  std::optional<int32_t> bos;       // Replaces each window's first token.
-  RowKind kind = RowKind::kPrompt;  // Of the model's scored rows. Decode rows go through one at a time.
-  std::function<void(std::span<const float>)> on_logits;  // The model's scored rows, in order. May be empty.
-
-  int first_scored() const { return score_from.value_or(window / 2); }
-  // Throws InvalidInput if the settings or the text leave nothing to score.
-  int windows(int64_t tokens) const;
+// The defaults are those of llama-perplexity.
+struct WindowOptions {
+  int size = 512;
+  std::optional<int> score_from;  // By default half the size.
+  int most = 0;                   // 0 takes all.
+  std::optional<int32_t> bos;     // Replaces each window's first token.
 };
+
+// A text in pieces that each start from an empty context.
+struct Windows {
+  int size = 0;
+  int score_from = 0;  // The first position whose prediction counts.
+  std::vector<int32_t> tokens;
+
+  int count() const { return static_cast<int>(tokens.size() / size); }
+  int rows_each() const { return size - 1 - score_from; }  // The last token is only a target.
+  int64_t rows() const { return int64_t{count()} * rows_each(); }
+  std::span<const int32_t> operator[](int64_t index) const { return std::span(tokens).subspan(index * size, size); }
+};
+
+// Drops what does not fill a window. Throws InvalidInput if nothing is left to score.
+Windows cut_windows(std::vector<int32_t> text, const WindowOptions& options);
+
+// The logits after each scored position of some windows, in order.
+class Predictions {
+ public:
+  virtual ~Predictions() = default;
+
+  virtual int vocabulary() const = 0;
+  // Fills `rows` with the next ones, `vocabulary()` to a row.
+  virtual void next(std::span<float> rows) = 0;
+};
+
+// The engine needs Capacity::scores_prompts and a context of a window. It and the windows must outlive the result.
+// `kind` is that of the scored rows; decode rows go through one at a time.
+std::unique_ptr<Predictions> predict(Engine& engine, const Windows& windows, RowKind kind = RowKind::kPrompt);
 
 struct Scores {
   int64_t tokens = 0;  // Predictions scored.
-  double perplexity = 0;
+  Estimate perplexity;
+
   // With a reference. Divergences are KL(reference ‖ model), in nats.
-  double reference_perplexity = 0;
-  double mean_divergence = 0;
+  Estimate reference_perplexity;
+  Estimate perplexity_ratio;  // Model over reference. Paired, so far tighter than either.
+  Estimate mean_divergence;
+  Estimate top1_agreement;
+  double divergence_99 = 0;  // The 99th percentile.
   double max_divergence = 0;
-  double top1_agreement = 0;
+  std::vector<double> window_divergences;  // The mean of each.
 };
 
-// The engines need Capacity::scores_prompts and a context of a window. `reference` may be null.
-Scores evaluate(Engine& model, Engine* reference, std::span<const int32_t> text, const Evaluation& evaluation,
-                const Progress& progress = {});
+// `reference` may be null. `on_logits` sees the model's rows in order, and may be empty.
+Scores evaluate(const Windows& windows, Predictions& model, Predictions* reference,
+                const std::function<void(std::span<const float>)>& on_logits = {}, const Progress& progress = {});
 
 }  // namespace nibble
