@@ -21,6 +21,9 @@ struct BackendOptions {
   int kv_bits = 16;                              // 16 or 8.
   bool timed = false;                            // Fill in OpRecord::ms, at some cost in speed.
   std::string forced_route;                      // Taken wherever it can serve; for measurements.
+  std::string card;                              // Another GPU whose features and limits to assume, as in "sm_86".
+  std::string verdict_folder;                    // Where the self-test keeps its verdicts on unproven routes.
+  std::vector<std::string> armed_routes;         // The unproven routes that may be taken.
 };
 
 // The most that an executor will be asked for. All memory is planned from this and allocated at once.
@@ -57,6 +60,7 @@ struct Route {
   std::string_view name;  // Unique in its back end, as in "linear.stream8".
   Rounding weights;       // Of the weights, or of the cache or state that the operator reads.
   Rounding activations;
+  bool unproven = false;  // It has never run on real hardware, so only the self-test on the user's device arms it.
 };
 
 // What one operator did in a batch.
