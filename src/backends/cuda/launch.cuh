@@ -17,9 +17,7 @@ struct Launch {
 // Every block of the kernel must call follow_previous_kernel before it touches memory that the previous kernel uses.
 template <typename... Parameters>
 void launch_overlapped(void (*kernel)(Parameters...), const Launch& launch, const Parameters&... parameters) {
-  if (launch.shared_bytes > 0) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.shared_bytes));
-  }
+  allow_shared_bytes(reinterpret_cast<const void*>(kernel), launch.shared_bytes);
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{

@@ -1,5 +1,8 @@
 #include "backends/cuda/runtime.h"
 
+#include <mutex>
+#include <unordered_map>
+
 #include "core/error.h"
 #include "core/math.h"
 
@@ -8,6 +11,15 @@ namespace nibble::cuda {
 void check(cudaError_t status, const char* caller) {
   if (status == cudaSuccess) return;
   throw DeviceError("CUDA failed: {} (in {})", cudaGetErrorString(status), caller);
+}
+
+void allow_shared_bytes(const void* kernel, int bytes) {
+  static std::mutex mutex;
+  static std::unordered_map<const void*, int> allowed;
+  const std::scoped_lock lock(mutex);
+  if (bytes <= allowed[kernel]) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  allowed[kernel] = bytes;
 }
 
 Arena::Arena(int64_t bytes) {

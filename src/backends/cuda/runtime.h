@@ -12,6 +12,10 @@ namespace nibble::cuda {
 // Throws DeviceError unless the call succeeded. Clang 14, which lints this, lacks std::source_location.
 void check(cudaError_t status, const char* caller = __builtin_FUNCTION());
 
+// Lets a kernel be launched with this much dynamic shared memory. The limit belongs to the whole process, so it only
+// ever rises: another thread may be about to launch with more.
+void allow_shared_bytes(const void* kernel, int bytes);
+
 // Owners of the runtime's handles, which convert to them.
 template <typename Handle, auto kCreate, unsigned kFlags, auto kDestroy>
 class Owned {

@@ -347,10 +347,8 @@ class Attender {
 
   // A segment that a row cannot see has no weight, and leaves the earlier sums exactly as they were.
   __device__ __forceinline__ void fold_earlier(int segments) {
-    // Blocks start in the order of their numbers, so the one waited for is running or done. This is not spin_until
-    // because a trap anywhere would hold the compiler to the registers that the kernel starts with.
-    while (job_.splits > 1 && progress().load(::cuda::memory_order_acquire) != segments) {
-    }
+    // Blocks start in the order of their numbers, so the one waited for is running or done.
+    if (job_.splits > 1) spin_until([&] { return progress().load(::cuda::memory_order_acquire) == segments; });
     __syncwarp();
     const Piece* pieces = folded();
     const float4 earlier = __ldcg(pieces[kSize / 8]);
