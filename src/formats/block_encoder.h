@@ -32,6 +32,7 @@ inline Tuning tuning(Format format) {
     case Format::kGqh2C: return {1.1, {3}, 2, 1.0, 0.1};
     case Format::kNvfp4: return {1.25, {6, 0.055}};
     case Format::kQ8_0: return {1.02, {12, 0.002}};
+    case Format::kQ5_0: return {1.01, {7, 0.01}};
     case Format::kQ4_0: return {1.02, {7, 0.02}};
     case Format::kIq4Nl: return {1.05, {7, 0.02, true}};
     case Format::kIq4Xs: return {1.05, {4, 0.03, true}, 2, 1, 0.06};

@@ -4,13 +4,14 @@
 // Each has kInfo, kFormat, kWeights, Block (the bytes of kWeights weights as they lie in a file, unaligned) and
 // decode(block, i, header), which gives the float32 bits that the format specifies. Each is one of
 //   FloatFormat     F32, F16, Bf16, Fp8
-//   CodebookFormat  Gqh2C
+//   CodebookFormat  Gqh2C and the IQ2 and IQ3 types; codebook.h has their members
 //   GroupedFormat   the rest; grouped.h has their members and the concepts that tell them apart.
 #pragma once
 
 #include "formats/floats.h"
 #include "formats/ggml.h"
 #include "formats/gqh.h"
+#include "formats/iq.h"
 #include "formats/nvfp4.h"
 
 namespace nibble {
@@ -21,8 +22,8 @@ struct FormatList {
 };
 
 // In the order of `Format`.
-using Formats =
-    FormatList<F32, F16, Bf16, Fp8, Q4_0, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs, Nvfp4, Gqh4, Gqh3, Gqh2H, Gqh2C>;
+using Formats = FormatList<F32, F16, Bf16, Fp8, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, Iq2Xxs, Iq2Xs,
+                           Iq2S, Iq3Xxs, Iq3S, Iq4Nl, Iq4Xs, Mxfp4, Nvfp4, Gqh4, Gqh3, Gqh2H, Gqh2C>;
 
 // Returns visitor.template operator()<F>() for the type F of `format`: visit_format(format, [&]<typename F> { ... }).
 template <typename Visitor, typename First, typename... Rest>

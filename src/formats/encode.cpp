@@ -14,6 +14,10 @@
 namespace nibble {
 namespace {
 
+template <typename F>
+constexpr bool kEncodable = CodebookFormat<F> ? F::kFormat == Format::kGqh2C
+                                              : F::kFormat != Format::kMxfp4 && (HasFactors<F> || !HasOffsets<F>);
+
 // Calls body(first_row, weights) on all cores, with runs of decoded rows that together make up the matrix.
 void for_decoded_rows(const Matrix& matrix, const std::function<void(int64_t, std::span<const float>)>& body) {
   parallel_for(matrix.rows, rows_per_task(matrix.cols), [&](int64_t begin, int64_t end) {
@@ -122,14 +126,21 @@ void encode_blocks(const Matrix& source, const std::vector<float>& ranges, Matri
 
 }  // namespace
 
+bool can_encode(Format format) {
+  return visit_format(format, []<typename F> { return kEncodable<F>; });
+}
+
 Matrix encode(const Matrix& source, Format format) {
+  if (!can_encode(format)) {
+    throw InvalidInput("nibble runs {} but does not quantise to it; choose another type", info(format).name);
+  }
   assert(source.cols % info(format).block_weights == 0);
   const std::vector<float> ranges = checked_row_ranges(source, format);
   Matrix result{format, source.rows, source.cols};
   visit_format(format, [&]<typename F> {
     if constexpr (FloatFormat<F>) {
       encode_floats<F>(source, ranges, result);
-    } else {
+    } else if constexpr (kEncodable<F>) {
       encode_blocks<F>(source, ranges, result);
     }
   });

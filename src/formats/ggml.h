@@ -1,6 +1,7 @@
 // ggml's stock block formats.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "formats/grouped.h"
@@ -16,6 +17,48 @@ struct Q4_0 : Grouped<Q4_0> {
   };
 
   NIBBLE_HOST_DEVICE static constexpr auto code_field(auto& block, int i) { return striped<4, 16>(block.codes, i); }
+};
+
+struct Q4_1 : Grouped<Q4_1> {
+  static constexpr int kWeights = 32, kGroup = 32, kBits = 4, kZero = 0;
+  static constexpr FormatInfo kInfo{Format::kQ4_1, "q4_1", 3, kWeights, 20};
+  struct Block {
+    Half d;
+    Half dmin;
+    uint8_t codes[16];
+  };
+
+  NIBBLE_HOST_DEVICE static constexpr auto code_field(auto& block, int i) { return striped<4, 16>(block.codes, i); }
+};
+
+template <typename F>
+struct Q5 : Grouped<F> {
+  static constexpr int kWeights = 32, kGroup = 32, kBits = 5;
+
+  NIBBLE_HOST_DEVICE static constexpr auto code_field(auto& block, int i) {
+    return join(striped<4, 16>(block.low, i), consecutive<1>(block.high, i));
+  }
+};
+
+struct Q5_0 : Q5<Q5_0> {
+  static constexpr int kZero = 16;
+  static constexpr FormatInfo kInfo{Format::kQ5_0, "q5_0", 6, kWeights, 22};
+  struct Block {
+    Half d;
+    uint8_t high[4];
+    uint8_t low[16];
+  };
+};
+
+struct Q5_1 : Q5<Q5_1> {
+  static constexpr int kZero = 0;
+  static constexpr FormatInfo kInfo{Format::kQ5_1, "q5_1", 7, kWeights, 24};
+  struct Block {
+    Half d;
+    Half dmin;
+    uint8_t high[4];
+    uint8_t low[16];
+  };
 };
 
 struct Q8_0 : Grouped<Q8_0> {
@@ -160,6 +203,28 @@ struct Iq4Xs : Iq4<Iq4Xs> {
   NIBBLE_HOST_DEVICE static constexpr auto factor_field(auto& block, int group) {
     return join(consecutive<4>(block.factors_low, group), consecutive<2>(block.factors_high, group));
   }
+};
+
+// MXFP4's E8M0 scale, halved as ggml reads it: 2^(bits - 128), with no NaN.
+struct PowerOfTwo {
+  uint8_t bits;
+
+  NIBBLE_HOST_DEVICE constexpr float value() const {
+    return std::bit_cast<float>(bits < 2 ? 1U << (21 + bits) : (bits - 1U) << 23);
+  }
+};
+
+struct Mxfp4 : Grouped<Mxfp4> {
+  static constexpr int kWeights = 32, kGroup = 32, kBits = 4;
+  static constexpr FormatInfo kInfo{Format::kMxfp4, "mxfp4", 39, kWeights, 17};
+  static constexpr int8_t kLevels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};  // E2M1, doubled.
+  struct Block {
+    PowerOfTwo d;
+    uint8_t codes[16];
+  };
+
+  NIBBLE_HOST_DEVICE static constexpr auto code_field(auto& block, int i) { return striped<4, 16>(block.codes, i); }
+  static constexpr float level(int code, const Header& /*header*/) { return kLevels[code]; }
 };
 
 }  // namespace nibble

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "formats/codebook.h"
 #include "formats/grouped.h"
 
 namespace nibble {
@@ -84,54 +85,34 @@ struct Gqh2H : Gqh<Gqh2H> {
 };
 
 // Each eight weights are a row of the codebook with an even number of them negated. It has no header.
-struct Gqh2C {
-  static constexpr int kWeights = 256, kGroup = 32, kMinFactor = 0, kMaxFactor = 15;
+struct Gqh2C : Codebook<Gqh2C> {
+  static constexpr int kGroup = 32, kVector = 8, kRows = 256, kMinFactor = 0, kMaxFactor = 15;
+  static constexpr float kUnit = 1.0F / 64;
   static constexpr FormatInfo kInfo{Format::kGqh2C, "gqh2_c", 110, kWeights, 66};
-  static constexpr Format kFormat = kInfo.format;
-#pragma pack(push, 1)
-  struct Group {
-    uint8_t indices[4];
-    uint32_t word;  // Four times seven sign bits, then the factor.
-  };
-#pragma pack(pop)
-  struct Block {
-    Half d;
-    Group groups[8];
-  };
+  using Block = TwoBitBlock;
 
-  // A `vector`, from 0 to 31, is eight weights; a `group`, from 0 to 7, is four vectors.
+  static const uint8_t* codebook() { return reinterpret_cast<const uint8_t*>(kGqh2Codebook); }
   NIBBLE_HOST_DEVICE static constexpr int index(const Block& block, int vector) {
     return block.groups[vector / 4].indices[vector % 4];
   }
-  // Bit e negates element e. Bit 0 is not stored: it is the parity of the others.
-  NIBBLE_HOST_DEVICE static constexpr int signs(const Block& block, int vector) {
-    const int stored = bits(block.groups[vector / 4].word, 7 * (vector % 4), 7);
-    return stored << 1 | bits(0x6996, (stored ^ stored >> 4) & 15, 1);
+  // Bit 0 is not stored: it is the parity of the others.
+  NIBBLE_HOST_DEVICE static constexpr int signs(const Block& block, int octet) {
+    const int stored = block.groups[octet / 4].signs.seven_signs(octet % 4);
+    return stored << 1 | parity(stored);
   }
   NIBBLE_HOST_DEVICE static constexpr int factor(const Block& block, int group) {
-    return bits(block.groups[group].word, 28, 4);
+    return block.groups[group].signs.factor();
   }
   NIBBLE_HOST_DEVICE static constexpr float scale(const Block& block, int group, const Header& /*header*/) {
     return block.d.value() * gqh_ratio(factor(block, group));
   }
 
   // These two fill in a zeroed block.
-  static void set_factor(Block& block, int group, unsigned factor) { block.groups[group].word |= factor << 28; }
+  static void set_factor(Block& block, int group, unsigned factor) { block.groups[group].signs.word |= factor << 28; }
   static void set_vector(Block& block, int vector, int index, unsigned signs) {
     block.groups[vector / 4].indices[vector % 4] = index;
-    block.groups[vector / 4].word |= signs >> 1 << 7 * (vector % 4);
+    block.groups[vector / 4].signs.word |= signs >> 1 << 7 * (vector % 4);
   }
-
-  static float decode(const Block& block, int i, const Header& header) {
-    const int sign = 1 - 2 * bits(signs(block, i / 8), i % 8, 1);
-    const float level = static_cast<float>(sign * kGqh2Codebook[index(block, i / 8)][i % 8]) / 64;
-    return level * scale(block, i / kGroup, header);
-  }
-};
-
-template <typename F>
-concept CodebookFormat = requires(typename F::Block block) {
-  F::signs(block, 0);
 };
 
 }  // namespace nibble

@@ -69,7 +69,7 @@ concept HasFactors = requires {
   F::kMaxFactor;
 };
 
-// Has offset(block, group), which is block.dmin times offset_factor(block, group).
+// Has offset(block, group), which is block.dmin times offset_factor(block, group), or without factors -block.dmin.
 template <typename F>
 concept HasOffsets = requires(typename F::Block block) {
   block.dmin;
@@ -110,8 +110,10 @@ struct Grouped {
     }
   }
   NIBBLE_HOST_DEVICE static constexpr float offset(const auto& block, int group) {
-    if constexpr (HasOffsets<F>) {
+    if constexpr (HasOffsets<F> && HasFactors<F>) {
       return block.dmin.value() * offset_factor(block, group);
+    } else if constexpr (HasOffsets<F>) {
+      return -block.dmin.value();
     } else {
       return 0;
     }

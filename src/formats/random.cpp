@@ -37,6 +37,13 @@ void set_scale(E4m3 (&d)[4], uint64_t random, float size) {
   for (int group = 0; group < 4; ++group) set_scale(d[group], random >> 12 * group, size);
 }
 void set_scale(Half& d, uint64_t random, float size) { d = Half::from(size * (0.4F + 1.2F * uniform(random))); }
+// Rounds up or down so that the mean square is that of the float16 scales.
+void set_scale(PowerOfTwo& d, uint64_t random, float size) {
+  const float wanted = std::abs(size) * (0.4F + 1.2F * uniform(random));
+  d.bits = std::ilogb(wanted) + 128;
+  const float excess = wanted / d.value();
+  if (excess * excess > 1 + 3 * uniform(random_bits(random, 0))) ++d.bits;
+}
 
 // The weights grow in proportion to `size`, unless the format leaves that to the header.
 template <typename F>
@@ -59,7 +66,10 @@ void fill_row(typename F::Block* blocks, int64_t count, float size, uint64_t key
       // Stock levels are lopsided, and real files flip them either way with the sign of the scale.
       const bool flips = !HasFactors<F> && F::kFormat != Format::kQ8_0 && block_key % 2 == 1;
       set_scale(block.d, block_key, flips ? -size : size);
-      if constexpr (HasOffsets<F>) block.dmin = Half::from(block.d.value() * ((1 << F::kBits) - 1) / 2);
+      if constexpr (HasOffsets<F>) {  // On average, zero lies halfway along the codes.
+        const float share = HasFactors<F> ? 0.5F : -uniform(random_bits(block_key, kWords));
+        block.dmin = Half::from(block.d.value() * ((1 << F::kBits) - 1) * share);
+      }
     }
   }
 }

@@ -36,17 +36,9 @@ constexpr int kMaxListDepth = 8;
 
 // The types of ggml that are no format of nibble.
 constexpr std::pair<uint32_t, StoredType> kOtherTypes[] = {
-    {3, {"Q4_1", 32, 20}},
-    {6, {"Q5_0", 32, 22}},
-    {7, {"Q5_1", 32, 24}},
     {9, {"Q8_1", 32, 36}},
     {15, {"Q8_K", 256, 292}},
-    {16, {"IQ2_XXS", 256, 66}},
-    {17, {"IQ2_XS", 256, 74}},
-    {18, {"IQ3_XXS", 256, 98}},
     {19, {"IQ1_S", 256, 50}},
-    {21, {"IQ3_S", 256, 110}},
-    {22, {"IQ2_S", 256, 82}},
     {24, StoredType::plain<int8_t>("I8")},
     {25, StoredType::plain<int16_t>("I16")},
     {26, StoredType::plain<int32_t>("I32")},
@@ -55,7 +47,6 @@ constexpr std::pair<uint32_t, StoredType> kOtherTypes[] = {
     {29, {"IQ1_M", 256, 56}},
     {34, {"TQ1_0", 256, 54}},
     {35, {"TQ2_0", 256, 66}},
-    {39, {"MXFP4", 32, 17}},
     {41, {"Q1_0", 128, 18}},
     {42, {"Q2_0", 64, 18}},
 };

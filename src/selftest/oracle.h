@@ -57,7 +57,8 @@ constexpr bool shares_scale(Rounding rounding) {
 
 // Formats whose weights are a difference of two terms, so that errors follow the terms and not the weight.
 constexpr bool has_offset(Format format) {
-  return format == Format::kQ2K || format == Format::kQ4K || format == Format::kQ5K;
+  using enum Format;
+  return format == kQ4_1 || format == kQ5_1 || format == kQ2K || format == kQ4K || format == kQ5K;
 }
 
 }  // namespace nibble::selftest

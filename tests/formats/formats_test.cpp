@@ -50,6 +50,12 @@ double error_bound(const FormatInfo& format) {
   return 2.1 * std::exp2(-8.0 * format.block_bytes / format.block_weights);
 }
 
+std::vector<FormatInfo> encodable_formats() {
+  std::vector<FormatInfo> formats(all_formats().begin(), all_formats().end());
+  std::erase_if(formats, [](const FormatInfo& format) { return !can_encode(format.format); });
+  return formats;
+}
+
 template <typename Check>
 void for_each_format(const Check& check) {
   for (const FormatInfo& format : all_formats()) {
@@ -136,8 +142,11 @@ TEST_CASE("random matrices hold every code and factor") {
         if constexpr (F::kFormat == Format::kNvfp4) factors.insert(block.d[i % 4].bits);
       }
       if constexpr (GroupedFormat<F>) CHECK(codes.size() == 1 << F::kBits);
-      if constexpr (CodebookFormat<F>) CHECK(codes.size() == 256);
-      if constexpr (HasFactors<F>) CHECK(factors.size() == F::kMaxFactor - F::kMinFactor + 1);
+      if constexpr (CodebookFormat<F>) CHECK(codes.size() == F::kRows);
+      if constexpr (HasFactors<F>) {
+        const int step = F::kMinFactor == 1 ? 2 : 1;  // The IQ types have only odd ones.
+        CHECK(factors.size() == (F::kMaxFactor - F::kMinFactor) / step + 1);
+      }
       if constexpr (F::kFormat == Format::kNvfp4) CHECK(*factors.rbegin() == 0x7e);
     }
   });
@@ -145,7 +154,7 @@ TEST_CASE("random matrices hold every code and factor") {
 
 TEST_CASE("encoding keeps the error near the format's size at any shape and scale") {
   CHECK(rc::check([] {
-    const FormatInfo format = *rc::gen::elementOf(std::vector(all_formats().begin(), all_formats().end()));
+    const FormatInfo format = *rc::gen::elementOf(encodable_formats());
     const int64_t cols = format.block_weights * *rc::gen::resize(100, rc::gen::inRange(1, 8));
     const int64_t rows = ceil_div(2048, cols) + *rc::gen::inRange(0, 3);
     const float rms = std::exp2(*rc::gen::resize(100, rc::gen::inRange(-10, 13)));
@@ -157,7 +166,7 @@ TEST_CASE("encoding keeps the error near the format's size at any shape and scal
 
 TEST_CASE("encoding what a format decodes to loses far less than the first time") {
   const std::vector<float> weights = gaussian(1 << 13, 0.02F, 1);
-  for (const FormatInfo& format : all_formats()) {
+  for (const FormatInfo& format : encodable_formats()) {
     INFO(format.name);
     const Matrix once = encode(float_matrix(weights, 256), format.format);
     const double second_error = relative_error(decode(encode(once, format.format)), decode(once));
@@ -166,7 +175,7 @@ TEST_CASE("encoding what a format decodes to loses far less than the first time"
 }
 
 TEST_CASE("zeros stay zeros, and extreme weights stay finite") {
-  for (const FormatInfo& format : all_formats()) {
+  for (const FormatInfo& format : encodable_formats()) {
     INFO(format.name);
     CHECK(decode(encode(float_matrix(std::vector(512, 0.0F), 256), format.format)) == std::vector(512, 0.0F));
     for (const float constant : {65504.0F, -65504.0F, 1e4F, 0.3F, -0.3F, 1e-20F, -1e-44F}) {
@@ -182,7 +191,7 @@ TEST_CASE("zeros stay zeros, and extreme weights stay finite") {
 TEST_CASE("an outlier coarsens only its own block") {
   std::vector<float> weights = gaussian(1 << 14, 0.01F, 2);
   weights[0] = 200;
-  for (const FormatInfo& format : all_formats()) {
+  for (const FormatInfo& format : encodable_formats()) {
     INFO(format.name);
     const std::vector<float> decoded = decode(encode(float_matrix(weights, 256), format.format));
     CHECK(std::abs(decoded[0] / weights[0] - 1) < error_bound(format));
@@ -207,7 +216,7 @@ TEST_CASE("Q8_0 keeps clear of -128 and of negative scales") {
 
 TEST_CASE("every instruction set encodes to the same bytes") {
   const Matrix source = float_matrix(gaussian(1 << 12, 0.02F, 5), 256);
-  for (const FormatInfo& format : all_formats()) {
+  for (const FormatInfo& format : encodable_formats()) {
     const Matrix best = encode(source, format.format);
     for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
       INFO(format.name, " on ", std::string_view(hwy::TargetName(target)));
@@ -220,7 +229,7 @@ TEST_CASE("every instruction set encodes to the same bytes") {
 
 TEST_CASE("weights that a format cannot hold are refused") {
   std::vector<float> weights(1024, 1.0F);
-  for (const FormatInfo& format : all_formats()) {
+  for (const FormatInfo& format : encodable_formats()) {
     for (const float bad : {kInfinity, -std::numeric_limits<float>::quiet_NaN()}) {
       weights[600] = bad;
       CHECK_THROWS_WITH_AS(encode(float_matrix(weights, 256), format.format),
@@ -228,6 +237,8 @@ TEST_CASE("weights that a format cannot hold are refused") {
     }
   }
   weights[600] = 1e5;
+  CHECK_THROWS_WITH_AS(encode(float_matrix(weights, 256), Format::kIq2S), doctest::Contains("does not quantise to it"),
+                       InvalidInput);
   CHECK_THROWS_WITH_AS(encode(float_matrix(weights, 256), Format::kF16), doctest::Contains("too large for f16"),
                        InvalidInput);
   CHECK(decode(encode(float_matrix(weights, 256), Format::kF32)) == weights);

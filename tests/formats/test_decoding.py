@@ -9,6 +9,7 @@ from formats import gqh_oracle
 
 ROWS, COLS = 64, 1024
 STOCK = ["Q4_0", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
+STOCK += ["Q4_1", "Q5_0", "Q5_1", "MXFP4", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
 
 
 def random_bytes(*shape, below=256):
@@ -39,14 +40,15 @@ def tables(shared):
     return gqh_oracle.read_tables(shared / "data/gqh/tables.json")
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
 @pytest.mark.parametrize("name", ["F32", *STOCK, "NVFP4"])
 def test_stock_formats_match_the_gguf_package(decode, name):
     kind = gguf.GGMLQuantizationType[name]
-    data = random_bytes(*gguf.quant_shape_to_byte_shape((ROWS, COLS), kind))
+    shape = (4 * ROWS, COLS)  # Enough to meet each of IQ2_S's 1,024 vectors.
+    data = random_bytes(*gguf.quant_shape_to_byte_shape(shape, kind))
     if name == "NVFP4":
         data.reshape(-1, 36)[:, :4] %= 0x7F
-    assert_same_bits(decode(kind, data), gguf.dequantize(data, kind))
+    assert_same_bits(decode(kind, data, shape), gguf.dequantize(data, kind))
 
 
 @pytest.mark.parametrize("name", ["F16", "BF16"])

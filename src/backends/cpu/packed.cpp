@@ -32,7 +32,11 @@ template <typename F>
 [[gnu::always_inline]] inline auto unit_words(const typename F::Block& block, int first) {
   constexpr int kBits = packing_of<F>().bits;
   std::array<uint32_t, kBits> words = {};
-  if constexpr (CodebookFormat<F>) {
+  if constexpr (CodebookFormat<F> && kBits == 8) {
+    for (int i = 0; i < kUnitCols; ++i) {
+      words[i / 4] |= static_cast<uint32_t>(F::signed_magnitude(block, first + i) + kLevelBias) << i % 4 * 8;
+    }
+  } else if constexpr (CodebookFormat<F>) {
     for (int vector = 0; vector < 4; ++vector) {
       words[0] |= static_cast<uint32_t>(F::index(block, first / 8 + vector)) << 8 * vector;
       words[1] |= static_cast<uint32_t>(F::signs(block, first / 8 + vector)) << 8 * vector;
@@ -58,7 +62,9 @@ template <typename F>
 uint32_t group_fields(const typename F::Block& block, int first) {
   constexpr Packing kPacking = packing_of<F>();
   const int group = first / F::kGroup;
-  if constexpr (HasOffsets<F>) {
+  if constexpr (HasOffsets<F> && !HasFactors<F>) {
+    return block.d.bits | uint32_t{block.dmin.bits} << 16;
+  } else if constexpr (HasOffsets<F>) {
     return F::factor(block, group) | F::offset_factor(block, group) << kPacking.field_bits;
   } else if constexpr (HasFactors<F>) {
     return static_cast<uint8_t>(F::factor(block, group));
@@ -79,12 +85,13 @@ void pack_block(const typename F::Block* row, int cols, int from, const Lane& la
     for (int i = 0; i < count; ++i) lane.put(start + i * sizeof(*row), row[first + i]);
   } else {
     if constexpr (HasFactors<F>) lane.put(kPacking.tile_start(to), Half::from(row[first / F::kWeights].d.value()));
-    if constexpr (HasOffsets<F>) lane.put(kPacking.tile_start(to) + sizeof(Half), row[first / F::kWeights].dmin);
+    if constexpr (HasOffsets<F> && HasFactors<F>)
+      lane.put(kPacking.tile_start(to) + sizeof(Half), row[first / F::kWeights].dmin);
 
-    uint32_t fields = 0;
+    uint64_t fields = 0;
     for (int group = 0; group < count / F::kGroup; ++group) {
       const unsigned col = first + group * F::kGroup;
-      fields |= group_fields<F>(row[col / F::kWeights], col % F::kWeights)
+      fields |= uint64_t{group_fields<F>(row[col / F::kWeights], col % F::kWeights)}
                 << kPacking.field(group) * kPacking.field_bits;
     }
     using Word = std::conditional_t<kPacking.field_bits == 16, uint16_t, uint8_t>;
@@ -123,7 +130,8 @@ Packing packing_of(Format format) {
 
 LevelTable level_table(Format format, const Header& header) {
   return visit_format(format, [&]<typename F> {
-    LevelTable table = {.unit = CodebookFormat<F> ? 1.0F / 64 : 1, .fits_int8 = !FloatFormat<F>};
+    LevelTable table = {.fits_int8 = !FloatFormat<F>};
+    if constexpr (CodebookFormat<F>) table.unit = F::kUnit;
     if constexpr (packing_of<F>().levels == Levels::kTable) {
       // NVFP4's levels are halves, and IQ4's are whole.
       constexpr float kDenominator = HasGrids<F> ? 127 : F::kFormat == Format::kNvfp4 ? 2 : 1;

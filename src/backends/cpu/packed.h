@@ -45,7 +45,8 @@ enum class Levels : uint8_t {
 enum class Scales : uint8_t {
   kFactor,  // A multiplier of d; with offsets, one of dmin follows.
   kRatio,   // Fifteenths of d times the header's scale.
-  kHalf,    // The scale itself.
+  kHalf,    // The scale itself; with offsets, the negated offset follows.
+  kPower,   // A PowerOfTwo.
   kE4m3,    // A multiplier of the header's scale.
 };
 
@@ -79,8 +80,10 @@ template <typename F>
 constexpr Packing packing_of() {
   if constexpr (FloatFormat<F>) {
     return {.bits = 8 * sizeof(typename F::Block)};
-  } else if constexpr (CodebookFormat<F>) {
+  } else if constexpr (F::kFormat == Format::kGqh2C) {
     return {Levels::kCodebook, 2, 0, F::kGroup, Scales::kRatio, 4};
+  } else if constexpr (CodebookFormat<F>) {  // Looked up when they are packed.
+    return {Levels::kInteger, 8, kLevelBias, F::kGroup, Scales::kFactor, 8};
   } else {
     Packing packing = {Levels::kTable, F::kBits, 0, F::kGroup, Scales::kHalf, 16, HasOffsets<F>};
     if constexpr (HasIntegerLevels<F>) {
@@ -90,8 +93,8 @@ constexpr Packing packing_of() {
     if constexpr (HasFactors<F>) {
       packing.scales = HasGrids<F> ? Scales::kRatio : Scales::kFactor;
       packing.field_bits = F::kMinFactor == 0 && F::kMaxFactor < 16 ? 4 : 8;
-    } else if constexpr (F::kFormat == Format::kNvfp4) {
-      packing.scales = Scales::kE4m3;
+    } else if constexpr (F::kFormat == Format::kNvfp4 || F::kFormat == Format::kMxfp4) {
+      packing.scales = F::kFormat == Format::kNvfp4 ? Scales::kE4m3 : Scales::kPower;
       packing.field_bits = 8;
     }
     return packing;

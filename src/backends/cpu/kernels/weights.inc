@@ -79,6 +79,10 @@ class PackedBlock {
       return load_half(head_, 0, half) * all(header_.scale) * fifteenths(factor(index, half));
     } else if constexpr (kPacking.scales == Scales::kHalf) {
       return load_half(fields_, index, half);
+    } else if constexpr (kPacking.scales == Scales::kPower) {
+      const Ints exponent = hn::PromoteTo(kI32, load_narrow<uint8_t>(fields_ + place(index, half)));
+      const Ints normal = hn::ShiftLeft<23>(exponent - hn::Set(kI32, 1));
+      return hn::BitCast(kF32, hn::Max(normal, hn::ShiftLeft<21>(exponent + hn::Set(kI32, 1))));
     } else {
       const Reals d = load_e4m3(fields_ + place(index, half));
       return header_.divides ? d / all(header_.scale) : d * all(header_.scale);
@@ -86,6 +90,7 @@ class PackedBlock {
   }
 
   HWY_INLINE Reals offset(int group, int half) const {
+    if constexpr (kPacking.scales == Scales::kHalf) return hn::Neg(load_half(fields_, kPacking.field(group) + 1, half));
     return load_half(head_, 1, half) * factor(kPacking.field(group) + 1, half);
   }
 

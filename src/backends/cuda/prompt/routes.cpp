@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/cuda/weights/pack.h"
 #include "core/faults.h"
 #include "formats/gqh.h"
 
@@ -31,6 +32,7 @@ constexpr std::array kRoutes = {
 
 // The range guard. Only GQH4 has grids whose largest level is more than 127 times their smallest.
 bool fits_int8(const SharedWeight& weight) {
+  if (!has_tiles(weight->format)) return false;
   if (weight->format != Format::kGqh4 || injected("range_guard_defeated")) return true;
   return kGqh4Magnitudes[weight->load().header.grid][0] * 127 >= 1;
 }

@@ -7,6 +7,9 @@
 namespace nibble::cuda {
 namespace {
 
+using TiledFormats =
+    FormatList<F32, F16, Bf16, Fp8, Q4_0, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs, Nvfp4, Gqh4, Gqh3, Gqh2H, Gqh2C>;
+
 __device__ const uint8_t kZeroBlock[256] = {};
 
 // A block packs one stage, and each of its warps one tile.
@@ -52,12 +55,14 @@ PackedMatrix describe(int rows, int cols, const Header& header) {
 }  // namespace
 
 PackedMatrix describe_packed(Format format, int rows, int cols, const Header& header) {
-  return visit_format(format, [&]<typename F>() { return describe<F>(rows, cols, header); });
+  return visit_format(
+      format, [&]<typename F>() { return describe<F>(rows, cols, header); }, TiledFormats{});
 }
 
 void pack_rows(Format format, const uint8_t* source, int first_row, int rows, int cols, const PackedMatrix& packed,
                cudaStream_t stream) {
-  const auto kernel = visit_format(format, [&]<typename F>() { return &pack_stage<F>; });
+  const auto kernel = visit_format(
+      format, [&]<typename F>() { return &pack_stage<F>; }, TiledFormats{});
   const dim3 stages(packed.steps, ceil_div(rows, kBandRows));
   kernel<<<stages, kBandTiles * 32, 0, stream>>>(source, first_row / kBandRows, rows, cols, packed);
   check(cudaGetLastError());

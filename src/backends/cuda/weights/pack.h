@@ -6,6 +6,12 @@
 
 namespace nibble::cuda {
 
+// False for the formats that are decoded to F32 before they are packed.
+inline bool has_tiles(Format format) {
+  using enum Format;
+  return !(format >= kQ4_1 && format <= kQ5_1) && !(format >= kIq2Xxs && format <= kIq3S) && format != kMxfp4;
+}
+
 // Everything about a packed matrix but its pointers.
 PackedMatrix describe_packed(Format format, int rows, int cols, const Header& header);
 

@@ -20,10 +20,20 @@ std::vector<const Weight*> weights_of(const Program& program) {
   return weights;
 }
 
+Format uploaded_format(const Weight& weight) { return has_tiles(weight.format) ? weight.format : Format::kF32; }
+
+Matrix load_for_upload(const Weight& weight) {
+  const Matrix matrix = weight.load();
+  if (has_tiles(matrix.format)) return matrix;
+  Matrix floats{Format::kF32, matrix.rows, matrix.cols};
+  std::memcpy(allocate(floats), decode(matrix).data(), floats.bytes());
+  return floats;
+}
+
 // Whole bands, enough of them to keep the bus busy.
 int64_t piece_rows(const Weight& weight) {
   constexpr int64_t kPieceBytes = 16 << 20;
-  const int64_t band_bytes = kBandRows * info(weight.format).bytes(weight.cols());
+  const int64_t band_bytes = kBandRows * info(uploaded_format(weight)).bytes(weight.cols());
   return std::min(weight.rows(), std::max<int64_t>(1, kPieceBytes / band_bytes) * kBandRows);
 }
 
@@ -80,7 +90,7 @@ WeightStore::WeightStore(const Program& program, Arena& arena, const Progress& p
   const std::vector<const Weight*> weights = weights_of(program);
   int64_t piece_bytes = 0, total = 0, done = 0;
   for (const Weight* weight : weights) {
-    piece_bytes = std::max(piece_bytes, piece_rows(*weight) * info(weight->format).bytes(weight->cols()));
+    piece_bytes = std::max(piece_bytes, piece_rows(*weight) * info(uploaded_format(*weight)).bytes(weight->cols()));
     total += weight->bytes();
   }
   auto* landing = arena.take<uint8_t>(piece_bytes);
@@ -89,9 +99,9 @@ WeightStore::WeightStore(const Program& program, Arena& arena, const Progress& p
   if (!arena.planning() && !weights.empty()) uploader.emplace(landing, piece_bytes);
 
   for (const Weight* weight : weights) {
-    Matrix matrix = uploader ? weight->load() : Matrix{};
+    Matrix matrix = uploader ? load_for_upload(*weight) : Matrix{};
     PackedMatrix& packed = matrices_[weight];
-    packed = describe_packed(weight->format, weight->rows(), weight->cols(), matrix.header);
+    packed = describe_packed(uploaded_format(*weight), weight->rows(), weight->cols(), matrix.header);
     packed.tiles = arena.take<uint8_t>(packed.bytes(), &MemoryPlan::weight_bytes);
     packed.codebook = codebook;
     if (weight->format == Format::kFp8) {
