@@ -4,6 +4,7 @@ PROMPT  ?= Explain in two sentences why the sky is blue.
 BUILD   ?= build
 DEPS    ?= build/deps
 ORACLES ?= build/oracles
+PREFIX  ?= /usr/local
 PYTHON  ?= python3
 TESTS   ?= not slow
 
@@ -16,12 +17,18 @@ configure := $(deps)/bin/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(deps)/bin/ni
              --log-level=WARNING $(CMAKE_FLAGS)
 compile   := $(deps)/bin/cmake --build
 
-.PHONY: all run tests test test-slow controls fuzz sanitize lint clean
+.PHONY: all deps install run tests test test-slow controls fuzz sanitize lint clean
 .DELETE_ON_ERROR:
 
 all: $(deps)/.installed
 	$(configure) -B $(BUILD)
 	$(compile) $(BUILD) --target nibble
+
+deps: $(deps)/.installed
+
+install: all
+	$(compile) $(BUILD) --target nibble_shared
+	$(deps)/bin/cmake --install $(BUILD) --strip --prefix $(PREFIX)
 
 # A GGUF model, local or on the hub, runs as it is. Any other is quantised once, under a name that its path decides.
 run: export MODEL := $(value MODEL)
@@ -80,13 +87,13 @@ sanitize: $(deps)/.installed $(oracles)/.installed
 	  NIBBLE_BUILD=$$folder $(oracles)/bin/python -m pytest -m slow tests/server/test_soak.py -k short; \
 	done
 
-sources = $(shell git ls-files '*.cpp' '*.h' '*.inc' '*.cu' '*.cuh')
+sources = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.hpp' '*.inc' '*.cu' '*.cuh')
 lint: tests
 	clang-format --dry-run --Werror $(sources)
 	$(oracles)/bin/ruff check
 	$(oracles)/bin/ruff format --check
 	$(oracles)/bin/mypy
-	run-clang-tidy -p $(BUILD) -quiet '\.cpp$$'
+	run-clang-tidy -p $(BUILD) -quiet '^$(CURDIR)/(apps|python|src|tests)/.*\.cpp$$'
 
 clean:
 	$(compile) $(BUILD) --target clean

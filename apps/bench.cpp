@@ -17,7 +17,7 @@ struct BenchFlags {
   std::string model;
   StepTests tests;
   bool json = false;
-  SamplingFlags sampling;
+  SamplingOptions sampling;
   EngineOptions engine;
   std::optional<Census> census;
 };
@@ -48,10 +48,10 @@ void bench(BenchFlags& flags) {
   flags.sampling.seed = flags.sampling.seed.value_or(0);
 
   Stopwatch stopwatch;
-  const Model model = open_model(flags.model);
-  tests.sampling = flags.sampling.resolve(model);
+  const auto model = open_model(flags.model, progress_bar());
+  tests.sampling = resolve_sampling(flags.sampling, model->default_sampling());
   if (tests.rounds) flags.engine.warn = {};  // Nothing predicts a random text.
-  Engine engine = start_engine(model, flags.engine);
+  Engine engine = start_engine(*model, flags.engine);
   fmt::print(stderr, "ready in {:.2f} s\n", stopwatch.lap_ms() / 1000);
 
   std::FILE* table = flags.json ? stderr : stdout;

@@ -282,7 +282,7 @@ struct ArmFlags {
   std::string model;
   Workload workload;
   int readings = 1;
-  SamplingFlags sampling{.seed = 0};
+  SamplingOptions sampling{.seed = 0};
   EngineOptions engine;
 };
 
@@ -296,15 +296,15 @@ void serve_arm(ArmFlags& flags) {
   if (workload.test == "decode") tests.decode = workload.tokens;
   if (workload.test == "verify") tests.verifies = {workload.tokens};
   flags.engine.capacity = tests.capacity(flags.engine.capacity);
-  const Model model = open_model(flags.model);
-  tests.sampling = flags.sampling.resolve(model);
-  Engine engine(model, flags.engine);
+  const auto model = open_model(flags.model, progress_bar());
+  tests.sampling = resolve_sampling(flags.sampling, model->default_sampling());
+  Engine engine(*model, flags.engine);
 
   const Json description = {{"build", describe_build()},
                             {"device", engine.device().description},
                             {"gpu", engine.device().backend == "cuda"},
                             {"model", flags.model},
-                            {"weights_sha256", weights_digest(model.checkpoint())}};
+                            {"weights_sha256", weights_digest(model->checkpoint())}};
   const auto wait_for_read = [&] {
     for (std::string request; std::getline(std::cin, request);) {
       if (request == "read") return;

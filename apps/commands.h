@@ -15,7 +15,8 @@ void add_selftest_command(CLI::App& app);
 void add_synth_command(CLI::App& app);
 CLI::App& add_bench_command(CLI::App& app);  // Returns the command, which takes subcommands.
 void add_bench_instruments(CLI::App& bench);
-void add_eval_command(CLI::App& app);
+CLI::App& add_eval_command(CLI::App& app);
+void add_humaneval_commands(CLI::App& eval);
 
 // Lets `serve` take other servers' command lines. CLI11 cannot tell their -np from -n p, so this comes before it.
 std::vector<std::string> respell_serve_flags(std::vector<std::string> arguments);

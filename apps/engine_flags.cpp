@@ -9,19 +9,12 @@
 #include <functional>
 #include <limits>
 #include <map>
-#include <random>
 
 #include "core/error.h"
-#include "engine/generate.h"
-#include "hub_options.h"
-#include "io/file.h"
-#include "models/open.h"
-#include "progress_bar.h"
 
 namespace nibble {
 namespace {
 
-constexpr int kMaxThreads = 1024;
 constexpr size_t kMaxTextBytes = size_t{256} << 20;
 
 template <typename T>
@@ -37,25 +30,10 @@ void add_choice(CLI::App& command, const std::string& name, T& value, const std:
 
 double gigabytes(int64_t bytes) { return static_cast<double>(bytes) / 1e9; }
 
-void choose_drafter(const std::string& source, DraftOptions& options) {
-  using enum DraftKind;
-  const std::map<std::string, std::optional<DraftKind>> names = {
-      {"auto", {}}, {"none", kNone}, {"ngram", kNgram}, {"mtp", kMtp}};
-  if (const auto named = names.find(CLI::ignore_case(source)); named != names.end()) {
-    options.kind = named->second;
-    return;
-  }
-  options.kind = kDFlash;
-  options.drafter = naming("--draft takes auto, none, ngram, mtp or a drafter", [&] {
-    return std::make_shared<const Checkpoint>(open_checkpoint(source, hub_options_from_environment(), progress_bar()));
-  });
-  naming(source, [&] { read_config(*options.drafter); });
-}
-
 void add_draft_flags(CLI::App& command, DraftOptions& options) {
   options.kind.reset();
   command.add_option_function<std::string>(
-      "--draft", [&options](const std::string& source) { choose_drafter(source, options); },
+      "--draft", [&options](const std::string& source) { choose_drafter(source, options, progress_bar()); },
       "What drafts tokens: auto, none, ngram, mtp, or a DFlash drafter's file, folder or hub name");
   command.add_option("--draft-block-size", options.block_size, "The most tokens that a round verifies")
       ->check(CLI::Range(2, kMaxBlockSize));
@@ -71,19 +49,16 @@ CLI::Option* add_text_flag(CLI::App& command, const std::string& name, std::opti
 }
 
 void add_device_flag(CLI::App& command, const std::string& name, Device& device, const std::string& description) {
-  using enum Device;
-  add_choice(command, name, device, {{"auto", kAuto}, {"cuda", kCuda}, {"cpu", kCpu}, {"reference", kReference}},
-             description);
+  add_choice(command, name, device, kDeviceNames, description);
 }
 
 void add_backend_flags(CLI::App& command, Device& device, BackendOptions& options) {
-  using enum Activations;
   add_device_flag(command, "--device", device, "The back end; auto takes the GPU if there is one");
   command.add_option("--threads", options.threads, "CPU threads; by default one for each core")
       ->check(CLI::Range(0, kMaxThreads));
-  add_choice(command, "--activations", options.activations, {{"auto", kAuto}, {"16", k16}, {"8", k8}, {"4", k4}},
+  add_choice(command, "--activations", options.activations, kActivationNames,
              "Bits of the activations in a prompt's matrix products");
-  add_choice(command, "--kv-bits", options.kv_bits, {{"16", 16}, {"8", 8}}, "Bits of the cached keys and values");
+  add_choice(command, "--kv-bits", options.kv_bits, kCacheBitNames, "Bits of the cached keys and values");
   command.add_option("--route", options.forced_route, "Take this kernel route wherever it can serve, to measure it");
 }
 
@@ -112,20 +87,7 @@ CLI::Option* add_model_argument(CLI::App& command, std::string& source) {
   return command.add_option("MODEL", source, "A GGUF file, a Hugging Face folder, or OWNER/REPO[:QUANT] on the hub");
 }
 
-Sampling SamplingFlags::resolve(const Sampling& usual) const {
-  const Sampling sampling{.temperature = temperature.value_or(usual.temperature),
-                          .top_k = top_k.value_or(usual.top_k),
-                          .top_p = top_p.value_or(usual.top_p),
-                          .min_p = min_p.value_or(usual.min_p),
-                          .repetition_penalty = repetition_penalty.value_or(usual.repetition_penalty),
-                          .presence_penalty = presence_penalty.value_or(usual.presence_penalty),
-                          .frequency_penalty = frequency_penalty.value_or(usual.frequency_penalty),
-                          .seed = seed ? *seed : std::random_device()()};
-  check_sampling(sampling);
-  return sampling;
-}
-
-void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
+void add_sampling_flags(CLI::App& command, SamplingOptions& flags) {
   const auto add = [&](const char* name, auto& value, const char* description) {
     command.add_option(name, value, description)->group("Sampling (by default the model's)");
   };
@@ -137,11 +99,6 @@ void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
   add("--presence-penalty", flags.presence_penalty, "Taken from the logits of tokens in the answer");
   add("--frequency-penalty", flags.frequency_penalty, "The same, for each time that they occur");
   add("--seed", flags.seed, "By default a random one");
-}
-
-Model open_model(const std::string& source) {
-  Checkpoint checkpoint = open_checkpoint(source, hub_options_from_environment(), progress_bar());
-  return naming(source, [&] { return Model(std::move(checkpoint)); });
 }
 
 std::string_view draft_name(DraftKind kind) {

@@ -2,12 +2,12 @@
 #pragma once
 
 #include <CLI/CLI.hpp>
-#include <cstdint>
 #include <optional>
 #include <string>
 
+#include "api/options.h"
 #include "bench/census.h"
-#include "engine/engine.h"
+#include "progress_bar.h"
 
 namespace nibble {
 
@@ -29,24 +29,7 @@ void print_census(const std::optional<Census>& census);
 
 CLI::Option* add_model_argument(CLI::App& command, std::string& source);
 
-// What is not given comes from the model, and the seed from the system.
-struct SamplingFlags {
-  std::optional<float> temperature;
-  std::optional<int> top_k;
-  std::optional<float> top_p;
-  std::optional<float> min_p;
-  std::optional<float> repetition_penalty;
-  std::optional<float> presence_penalty;
-  std::optional<float> frequency_penalty;
-  std::optional<uint64_t> seed;
-
-  Sampling resolve(const Model& model) const { return resolve(model.default_sampling()); }
-  Sampling resolve(const Sampling& usual) const;
-};
-void add_sampling_flags(CLI::App& command, SamplingFlags& flags);
-
-// A file, a folder or a hub name, with progress on standard error.
-Model open_model(const std::string& source);
+void add_sampling_flags(CLI::App& command, SamplingOptions& flags);
 
 std::string_view draft_name(DraftKind kind);
 

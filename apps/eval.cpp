@@ -10,6 +10,7 @@
 #include "engine/evaluate_store.h"
 #include "engine_flags.h"
 #include "io/file.h"
+#include "io/json.h"
 #include "progress_bar.h"
 
 namespace nibble {
@@ -48,10 +49,9 @@ std::vector<int32_t> read_ids(const std::string& path) {
 Windows read_windows(const Model& model, const EvalFlags& flags) {
   if (flags.ids) return cut_windows(read_ids(*flags.ids), flags.windows);
   const std::string text = read_text(flags.text.value());
-  const Tokenizer& tokenizer = model.tokenizer();
   WindowOptions options = flags.windows;
-  if (const auto start = tokenizer.encode_document(""); !start.empty()) options.bos = start.front();
-  return cut_windows(naming(*flags.text, [&] { return tokenizer.encode_document(text); }), options);
+  if (const auto start = tokenize(model, ""); !start.empty()) options.bos = start.front();
+  return cut_windows(naming(*flags.text, [&] { return tokenize(model, text); }), options);
 }
 
 // The yardstick takes none of the options that trade accuracy for speed.
@@ -61,27 +61,9 @@ EngineOptions reference_options(const EvalFlags& flags) {
           .capacity = flags.engine.capacity};
 }
 
-void print_scores(const Scores& scores, const EvalFlags& flags) {
-  std::vector<std::pair<std::string_view, Estimate>> figures = {{"perplexity", scores.perplexity}};
-  if (flags.reference) {
-    figures.insert(figures.end(), {{"reference_perplexity", scores.reference_perplexity},
-                                   {"perplexity_ratio", scores.perplexity_ratio},
-                                   {"mean_kl", scores.mean_divergence},
-                                   {"p99_kl", {scores.divergence_99}},
-                                   {"max_kl", {scores.max_divergence}},
-                                   {"top1_agreement", scores.top1_agreement}});
-  }
-  if (flags.json) {
-    fmt::print(R"({{"tokens": {})", scores.tokens);
-    for (const auto& [name, figure] : figures) {
-      fmt::print(R"(, "{}": {})", name, figure.value);
-      if (figure.interval) fmt::print(R"(, "{}_interval": {})", name, *figure.interval);
-    }
-    if (flags.reference) fmt::print(R"(, "window_kl": {})", scores.window_divergences);
-    fmt::print("}}\n");
-    return;
-  }
-  fmt::print("{:<22}{}\n", "tokens", scores.tokens);
+using Figures = std::vector<std::pair<std::string_view, Estimate>>;
+
+void print_table(const Figures& figures) {
   for (const auto& [name, figure] : figures) {
     const std::string value = fmt::format("{:<22}{:.6g}", name, figure.value);
     if (figure.interval) {
@@ -90,6 +72,31 @@ void print_scores(const Scores& scores, const EvalFlags& flags) {
       fmt::print("{}\n", value);
     }
   }
+}
+
+void print_json(const Figures& figures, nlohmann::json object = {}) {
+  for (const auto& [name, figure] : figures) {
+    object[name] = figure.value;
+    if (figure.interval) object[fmt::format("{}_interval", name)] = *figure.interval;
+  }
+  fmt::print("{}\n", object.dump());
+}
+
+void print_scores(const Scores& scores, const EvalFlags& flags) {
+  Figures figures = {{"perplexity", scores.perplexity}};
+  nlohmann::json details = {{"tokens", scores.tokens}};
+  if (flags.reference) {
+    figures.insert(figures.end(), {{"reference_perplexity", scores.reference_perplexity},
+                                   {"perplexity_ratio", scores.perplexity_ratio},
+                                   {"mean_kl", scores.mean_divergence},
+                                   {"p99_kl", {scores.divergence_99}},
+                                   {"max_kl", {scores.max_divergence}},
+                                   {"top1_agreement", scores.top1_agreement}});
+    details["window_kl"] = scores.window_divergences;
+  }
+  if (flags.json) return print_json(figures, details);
+  fmt::print("{:<22}{}\n", "tokens", scores.tokens);
+  print_table(figures);
 }
 
 std::unique_ptr<StoredReference> open_stored_reference(const EvalFlags& flags) {
@@ -105,11 +112,10 @@ std::unique_ptr<StoredReference> open_stored_reference(const EvalFlags& flags) {
 
 void eval(EvalFlags& flags) {
   std::unique_ptr<StoredReference> stored = open_stored_reference(flags);
-  const Model model = open_model(flags.model);
-  const std::optional<Model> original =
-      flags.reference && !stored ? std::optional(open_model(*flags.reference)) : std::nullopt;
-  const Windows windows = stored ? stored->windows() : read_windows(model, flags);
-  const int vocabulary = model.config().vocabulary;
+  const auto model = open_model(flags.model, progress_bar());
+  const auto original = flags.reference && !stored ? open_model(*flags.reference, progress_bar()) : nullptr;
+  const Windows windows = stored ? stored->windows() : read_windows(*model, flags);
+  const int vocabulary = vocabulary_size(*model);
 
   std::optional<ReferenceWriter> saved;
   if (flags.saved_reference) saved.emplace(*flags.saved_reference, windows, vocabulary);
@@ -128,7 +134,7 @@ void eval(EvalFlags& flags) {
   flags.engine.capacity.scores_prompts = true;
   Activations& activations = flags.engine.backend.activations;
   if (saved && activations == Activations::kAuto) activations = Activations::k16;
-  Engine engine = start_engine(model, flags.engine);
+  Engine engine = start_engine(*model, flags.engine);
   std::optional<Engine> yardstick;
   std::unique_ptr<Predictions> reference = std::move(stored);
   if (original) reference = predict(yardstick.emplace(start_engine(*original, reference_options(flags))), windows);
@@ -140,13 +146,55 @@ void eval(EvalFlags& flags) {
   print_scores(scores, flags);
 }
 
+struct Scoring {
+  std::vector<double> window_divergences;
+  double reference_perplexity = 0;  // Tells one text and reference from another.
+};
+
+Scoring read_scoring(const std::string& path) {
+  const nlohmann::json scores = read_json_object(path);
+  Scoring scoring;
+  try {
+    scoring = {scores.at("window_kl"), scores.at("reference_perplexity")};
+  } catch (const nlohmann::json::exception&) {
+    throw InvalidInput("{} is not the output of `nibble eval --reference ... --json`", path);
+  }
+  if (!(estimate_positive(scoring.window_divergences).value > 0))
+    throw InvalidInput("{} shows no divergence, so it has no ratio", path);
+  return scoring;
+}
+
+void print_ratio(const std::vector<std::string>& paths, bool json) {
+  constexpr double kRounding = 1e-3;  // Between a stored reference and a live one, or those of two devices.
+  const Scoring first = read_scoring(paths[0]);
+  const Scoring second = read_scoring(paths[1]);
+  if (first.window_divergences.size() != second.window_divergences.size() ||
+      std::abs(first.reference_perplexity / second.reference_perplexity - 1) > kRounding) {
+    throw InvalidInput("{} and {} must come from the same windows and the same reference", paths[0], paths[1]);
+  }
+  const Estimate ratio = estimate_ratio(first.window_divergences, second.window_divergences);
+  if (json) return print_json({{"kl_ratio", ratio}});
+  print_table({{"kl_ratio", ratio}});
+  if (!ratio.interval || (ratio.interval->front() <= 1 && ratio.interval->back() >= 1)) {
+    fmt::print("No result: this much text cannot tell the two apart.\n");
+  }
+}
+
+void add_ratio_command(CLI::App& eval) {
+  CLI::App& command = *eval.add_subcommand("ratio", "Divide one file's KL divergence by another's, with an interval");
+  const CLI::Option* paths = command.add_option("SCORES", "Two outputs of --json")->expected(2)->required();
+  const CLI::Option* json = command.add_flag("--json", "Print a JSON object");
+  command.callback([paths, json] { print_ratio(paths->results(), json->as<bool>()); });
+}
+
 }  // namespace
 
-void add_eval_command(CLI::App& app) {
+CLI::App& add_eval_command(CLI::App& app) {
   const auto flags = std::make_shared<EvalFlags>();
   WindowOptions& windows = flags->windows;
-  CLI::App& command = *app.add_subcommand("eval", "Measure perplexity, and KL divergence from another model");
-  add_model_argument(command, flags->model)->required();
+  CLI::App& command =
+      *app.add_subcommand("eval", "Measure perplexity, KL divergence from another model, or HumanEval+");
+  add_model_argument(command, flags->model);
   CLI::Option* text = add_text_flag(command, "--text", flags->text, "The text file to score");
   add_text_flag(command, "--ids", flags->ids, "Or a file of token ids, between spaces or commas")->excludes(text);
   command.add_option("--window", windows.size, "Tokens that are scored from one empty context")
@@ -166,10 +214,14 @@ void add_eval_command(CLI::App& app) {
   command.add_flag("--json", flags->json, "Print the scores as a JSON object");
   add_engine_flags(command, flags->engine);
   flags->engine.draft.kind = DraftKind::kNone;
+  add_ratio_command(command);
   command.callback([flags, &command] {
+    if (!command.get_subcommands().empty()) return;
+    if (flags->model.empty()) throw CLI::RequiredError("MODEL");
     flags->cuts_windows = command.count("--window") + command.count("--score-from") > 0;
     eval(*flags);
   });
+  return command;
 }
 
 }  // namespace nibble

@@ -12,11 +12,11 @@
 #include <string>
 #include <vector>
 
+#include "api/hub_options.h"
 #include "commands.h"
 #include "core/error.h"
 #include "core/parallel.h"
 #include "engine_flags.h"
-#include "hub_options.h"
 #include "io/gguf.h"
 #include "io/safetensors.h"
 #include "models/open.h"

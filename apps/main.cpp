@@ -18,7 +18,7 @@ int main(int argc, char** argv) {
   nibble::add_quantize_command(app);
   nibble::add_synth_command(app);
   nibble::add_bench_instruments(nibble::add_bench_command(app));
-  nibble::add_eval_command(app);
+  nibble::add_humaneval_commands(nibble::add_eval_command(app));
   nibble::add_selftest_command(app);
   try {
     const std::vector<std::string> arguments = nibble::respell_serve_flags({argv + 1, argv + argc});

@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "api/hub_options.h"
 #include "commands.h"
-#include "hub_options.h"
 #include "models/open.h"
 #include "progress_bar.h"
 #include "write_model.h"

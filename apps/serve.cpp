@@ -50,10 +50,10 @@ server::ServerOptions server_options(const ServeFlags& flags, const Model& model
   if (options.model_name.empty()) options.model_name = name_of(flags.model);
   options.drafter = flags.engine.draft.kind ? draft_name(*flags.engine.draft.kind) : "auto";
   options.seed = flags.sampling.seed;
-  options.sampling = options.sampling_without_thinking = flags.sampling.resolve(model);
+  options.sampling = options.sampling_without_thinking = resolve_sampling(flags.sampling, model.default_sampling());
   if (model.config().architecture == "qwen35") {  // Its files hold only the values for thinking.
     constexpr Sampling kPublished = {.temperature = 0.7F, .top_k = 20, .top_p = 0.8F, .presence_penalty = 1.5F};
-    options.sampling_without_thinking = flags.sampling.resolve(kPublished);
+    options.sampling_without_thinking = resolve_sampling(flags.sampling, kPublished);
   }
   options.log = [](const std::string& line) { std::fputs((line + "\n").c_str(), stderr); };
   return options;
@@ -64,16 +64,16 @@ void serve(ServeFlags& flags) {
   choose_speculation(flags.speculation, flags.engine.draft);
   choose_cache_type(flags.cache_type, flags.engine);
   const server::Access checked_before_any_download(flags.server.access);
-  const Model model = open_model(flags.model);
-  const Tokenizer& tokenizer = model.tokenizer();
-  Vocabulary vocabulary = read_vocabulary(model.checkpoint().metadata);
-  vocabulary.pad(model.config().vocabulary);
+  const auto model = open_model(flags.model, progress_bar());
+  const Tokenizer& tokenizer = model->tokenizer();
+  Vocabulary vocabulary = read_vocabulary(model->checkpoint().metadata);
+  vocabulary.pad(model->config().vocabulary);
   if (flags.template_file) vocabulary.chat_template = read_text(*flags.template_file);
   if (flags.template_file && vocabulary.chat_template.empty()) throw InvalidInput("{} is empty", *flags.template_file);
 
-  server::Server server(std::exchange(vocabulary, {}), tokenizer, server_options(flags, model));
+  server::Server server(std::exchange(vocabulary, {}), tokenizer, server_options(flags, *model));
   fmt::print(stderr, "listening on {}\n", server.url());
-  const std::unique_ptr<Service> service = make_scheduler(start_engine(model, flags.engine), flags.scheduler);
+  const std::unique_ptr<Service> service = make_scheduler(start_engine(*model, flags.engine), flags.scheduler);
   catch_stop_signals();
   fmt::print(stderr, "ready; the chat page is at {}/\n", server.url());
   server.run(*service, [] { return stop_requested.load(); });

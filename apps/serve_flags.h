@@ -12,7 +12,7 @@ namespace nibble {
 struct ServeFlags {
   std::string model;
   std::optional<std::string> template_file;
-  SamplingFlags sampling;
+  SamplingOptions sampling;
   EngineOptions engine;
   SchedulerOptions scheduler;
   server::ServerOptions server;

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
+#include "api/hub_options.h"
 #include "commands.h"
-#include "hub_options.h"
 #include "io/file.h"
 #include "io/json.h"
 #include "models/open.h"

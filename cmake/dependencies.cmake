@@ -1,4 +1,11 @@
-# Finds the libraries that environment.yml pins, under CMAKE_PREFIX_PATH.
+# Finds the libraries that environment.yml pins, under CMAKE_PREFIX_PATH or where it has just installed them.
+if(NIBBLE_DEPS)
+  cmake_path(ABSOLUTE_PATH NIBBLE_DEPS BASE_DIRECTORY ${PROJECT_BINARY_DIR})
+  find_package(Python REQUIRED)
+  execute_process(COMMAND make deps DEPS=${NIBBLE_DEPS} PYTHON=${Python_EXECUTABLE}
+                  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} COMMAND_ERROR_IS_FATAL ANY)
+  list(PREPEND CMAKE_PREFIX_PATH ${NIBBLE_DEPS})
+endif()
 find_package(CLI11 REQUIRED)
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
@@ -24,5 +31,11 @@ find_library(FMT_LIBRARY fmt REQUIRED)
 find_library(HWY_LIBRARY hwy REQUIRED)
 find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
 nibble_ship(${FMT_LIBRARY} ${HWY_LIBRARY} ${UTF8PROC_LIBRARY})
+# Under a prefix they get a folder of their own, and only the name that the loader asks for.
+foreach(library ${FMT_LIBRARY} ${HWY_LIBRARY} ${UTF8PROC_LIBRARY})
+  file(REAL_PATH ${library} file)
+  string(REGEX MATCH "[^/]+\\.so\\.[0-9]+" soname ${file})
+  install(FILES ${file} DESTINATION lib/nibble RENAME ${soname})
+endforeach()
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
-set(CMAKE_INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../lib")
+set(CMAKE_INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../lib/nibble;$ORIGIN/../lib")

@@ -14,6 +14,7 @@ dependencies:
       - jinja2==3.1.6
       - jsonschema==4.26.0
       - mypy==2.5.0
+      - nanobind==2.12.0
       - openai==3.77.0
       - pytest==9.2.0
       - ruff==0.17.8

@@ -34,29 +34,25 @@ class EnginePredictions : public Predictions {
   }
 
  private:
-  void start_window() {
-    window_ = windows_[started_++].first(windows_.size - 1);
-    sequence_.reset();
-    // Prompts are cut at whole pages, so a few rows before the first scored one get logits that are dropped.
-    prefill(engine_, sequence_.emplace(engine_.start()),
-            window_.first(windows_.score_from / kPageTokens * kPageTokens));
+  void run_pass() {
+    if (!sequence_ || sequence_->length() == std::ssize(window_)) {
+      window_ = windows_[started_++].first(windows_.size - 1);
+      sequence_.reset();
+      sequence_.emplace(engine_.start());
+    }
+    logits_ = std::vector<float>();  // So that two passes' logits are never held at once.
+    logits_ = kind_ == RowKind::kPrompt ? predict_chunk(engine_, *sequence_, window_, windows_.score_from)
+                                        : decode(*sequence_);
+    unread_ = logits_;
   }
 
-  void run_pass() {
-    if (!sequence_ || sequence_->length() == std::ssize(window_)) start_window();
-    const int begin = sequence_->length();
-    const int rows = kind_ == RowKind::kPrompt ? engine_.chunk_end(begin, windows_.size - 1) - begin : 1;
-    const auto tokens = window_.subspan(begin, rows);
-    if (kind_ == RowKind::kPrompt) {
-      engine_.submit_prompt(*sequence_, tokens, rows);
-    } else {
-      engine_.submit_decode(*sequence_, tokens);
-      sequence_->keep(tokens);
-    }
+  std::vector<float> decode(Sequence& sequence) {
+    if (sequence.length() == 0) prefill(engine_, sequence, window_.first(windows_.score_from));
+    const auto token = window_.subspan(sequence.length(), 1);
+    engine_.submit_decode(sequence, token);
+    sequence.keep(token);
     engine_.drain();
-    logits_ = std::vector<float>();  // So that two passes' logits are never held at once.
-    logits_ = engine_.logits(rows);
-    unread_ = std::span(logits_).subspan(size_t{1} * std::clamp(windows_.score_from - begin, 0, rows) * vocabulary());
+    return engine_.logits(1);
   }
 
   Engine& engine_;
@@ -174,6 +170,16 @@ Windows cut_windows(std::vector<int32_t> text, const WindowOptions& options) {
   windows.tokens.resize(count * windows.size);
   for (size_t index = 0; options.bos && index < count; ++index) windows.tokens[index * windows.size] = *options.bos;
   return windows;
+}
+
+std::vector<float> predict_chunk(Engine& engine, Sequence& sequence, std::span<const int32_t> prompt, int first) {
+  const int begin = sequence.length();
+  const int end = engine.chunk_end(begin, static_cast<int>(prompt.size()));
+  const int outputs = end - std::clamp(first, begin, end);
+  engine.drain();
+  engine.submit_prompt(sequence, prompt.subspan(begin, end - begin), outputs);
+  engine.drain();
+  return outputs > 0 ? engine.logits(outputs) : std::vector<float>();
 }
 
 std::unique_ptr<Predictions> predict(Engine& engine, const Windows& windows, RowKind kind) {

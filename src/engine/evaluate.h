@@ -36,6 +36,10 @@ struct Windows {
 // Drops what does not fill a window. Throws InvalidInput if nothing is left to score.
 Windows cut_windows(std::vector<int32_t> text, const WindowOptions& options);
 
+// Runs the next chunk of a prompt, of which the sequence holds a part, and returns the logits after each of the chunk's
+// positions from `first` on. More than one row needs Capacity::scores_prompts.
+std::vector<float> predict_chunk(Engine& engine, Sequence& sequence, std::span<const int32_t> prompt, int first);
+
 // The logits after each scored position of some windows, in order.
 class Predictions {
  public:

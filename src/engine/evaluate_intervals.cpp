@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <vector>
 
 namespace nibble {
 namespace {
@@ -47,6 +48,17 @@ Estimate estimate_exponential(std::span<const double> windows) {
 Estimate estimate_positive(std::span<const double> windows) {
   const auto [mean, error, student] = batch_mean(windows);
   return student > 0 ? within_factor(mean, mean > 0 ? student * error / mean : 0) : Estimate{mean};
+}
+
+// To first order, the logarithm of the ratio is the mean of these terms.
+Estimate estimate_ratio(std::span<const double> numerators, std::span<const double> denominators) {
+  const double above = batch_mean(numerators).value;
+  const double below = batch_mean(denominators).value;
+  std::vector<double> terms(numerators.size());
+  std::ranges::transform(numerators, denominators, terms.begin(), [&](double numerator, double denominator) {
+    return std::log(above / below) + numerator / above - denominator / below;
+  });
+  return estimate_exponential(terms);
 }
 
 // Wilson's interval, for as many independent trials as would give the same standard error.

@@ -19,6 +19,8 @@ struct Estimate {
 Estimate estimate_exponential(std::span<const double> windows);
 // Of a mean that cannot be negative and has a long upper tail: the interval is symmetric in its logarithm.
 Estimate estimate_positive(std::span<const double> windows);
+// Of the ratio of two positive means over the same windows. Pairing cancels the differences between the windows.
+Estimate estimate_ratio(std::span<const double> numerators, std::span<const double> denominators);
 // Of the share of successes among `trials` in all. The interval has a width even if every trial succeeded.
 Estimate estimate_share(std::span<const double> windows, int64_t trials);
 

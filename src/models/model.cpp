@@ -14,6 +14,16 @@ Model::Model(Checkpoint checkpoint) : checkpoint_(std::move(checkpoint)), config
   Vocabulary vocabulary = read_vocabulary(checkpoint_.metadata);
   vocabulary.pad(config_.vocabulary);
   tokenizer_.emplace(vocabulary);
+  try {
+    chat_template_.emplace(vocabulary);
+  } catch (const InvalidInput& error) {
+    template_fault_ = error.what();
+  }
+}
+
+const ChatTemplate& Model::chat_template() const {
+  if (!chat_template_) throw InvalidInput("{}", template_fault_);
+  return *chat_template_;
 }
 
 const Tokenizer& Model::tokenizer() const {

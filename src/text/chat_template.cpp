@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "io/file.h"
+#include "text/answer_parser.h"
 #include "text/jinja/template.h"
 #include "text/utf8.h"
 
@@ -62,6 +63,18 @@ std::optional<std::string> spelling(const Vocabulary& vocabulary, std::optional<
   return id ? std::optional(vocabulary.tokens.at(*id)) : std::nullopt;
 }
 
+// Templates take the reasoning apart from the answer. Some open it themselves, so only its end is sure to be there.
+Json message_json(const ChatMessage& message) {
+  const std::string_view text = message.content;
+  const size_t close = message.role == "assistant" ? text.find(kThinkClose) : std::string_view::npos;
+  if (close == std::string_view::npos) return {{"role", message.role}, {"content", text}};
+  const size_t begin = text.starts_with(kThinkOpen) ? kThinkOpen.size() : 0;
+  const size_t answer = std::min(text.find_first_not_of('\n', close + kThinkClose.size()), text.size());
+  return {{"role", message.role},
+          {"reasoning_content", text.substr(begin, close - begin)},
+          {"content", text.substr(answer)}};
+}
+
 }  // namespace
 
 ChatTemplate::ChatTemplate(const Vocabulary& vocabulary)
@@ -96,9 +109,7 @@ MarkedText ChatTemplate::render(const Json& variables) const {
 MarkedText ChatTemplate::render_prompt(std::span<const ChatMessage> messages,
                                        std::optional<bool> enable_thinking) const {
   Json variables = {{"messages", Json::array()}, {"add_generation_prompt", true}};
-  for (const ChatMessage& message : messages) {
-    variables["messages"].push_back({{"role", message.role}, {"content", message.content}});
-  }
+  for (const ChatMessage& message : messages) variables["messages"].push_back(message_json(message));
   if (enable_thinking) variables["enable_thinking"] = *enable_thinking;
   return render(variables);
 }

@@ -206,7 +206,7 @@ def test_wrong_drafters_are_refused(nibble, tiny, drafter, tmp_path):
         (folder, "512 tokens, but this one has 1024"),
         (tiny, "whole qwen35 model"),
         ("mtp", "no MTP block"),
-        ("ngrams", "--draft takes auto, none, ngram, mtp or a drafter"),
+        ("ngrams", "draft takes auto, none, ngram, mtp or a drafter"),
     ]:
         result = nibble("run", tiny, "-p", "Hi", "--draft", source, check=False)
         assert result.returncode == 1 and message in result.stderr and not result.stdout, result.stderr

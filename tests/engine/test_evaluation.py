@@ -87,3 +87,26 @@ def test_a_stored_reference_is_checked(nibble, refuses, scores, pair, text, tiny
     for damaged in [whole[:-2], whole[:30], whole + b"\0", *fields]:
         stored.write_bytes(damaged)
         refuses(str(stored), "eval", pair[0], "--reference", stored)
+
+
+def test_the_ratio_of_two_divergences_is_paired(nibble, refuses, tmp_path):
+    def write(name, windows, reference=9.0):
+        (tmp_path / name).write_text(json.dumps({"window_kl": list(windows), "reference_perplexity": reference}))
+        return tmp_path / name
+
+    def ratio(*paths):
+        return json.loads(nibble("eval", "ratio", *paths, "--json").stdout)
+
+    below, noise = np.random.default_rng(3).lognormal(size=(2, 7))
+    above = below * noise**0.1 / 2
+    exact = ratio(write("a", below / 2), write("b", below))
+    assert exact["kl_ratio_interval"] == pytest.approx([0.5, 0.5])
+    value = above.mean() / below.mean()
+    reach = STUDENT[6] * (above - value * below).std(ddof=1) / 7**0.5 / above.mean()
+    expected = value * np.exp([-reach, reach])
+    assert ratio(write("a", above), tmp_path / "b")["kl_ratio_interval"] == pytest.approx(expected, rel=1e-4)
+    assert "No result" not in nibble("eval", "ratio", tmp_path / "a", tmp_path / "b").stdout
+    assert "No result" in nibble("eval", "ratio", write("a", below[::-1]), tmp_path / "b").stdout
+    refuses("same windows", "eval", "ratio", write("a", above[1:]), tmp_path / "b")
+    refuses("same reference", "eval", "ratio", write("a", above, 9.1), tmp_path / "b")
+    refuses("no divergence", "eval", "ratio", write("a", []), tmp_path / "b")

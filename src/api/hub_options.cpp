@@ -1,4 +1,4 @@
-#include "hub_options.h"
+#include "api/hub_options.h"
 
 #include <strings.h>
 

@@ -1,0 +1,37 @@
+"""Finds the solution in a reply. Nothing here parses or runs it."""
+
+import re
+import textwrap
+
+FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})([^`]*)")
+STATEMENT = re.compile(r"^(?:def |class |import |from \S+ import |@\w)", re.MULTILINE)
+
+
+def fenced_blocks(text: str) -> list[str]:
+    """A fence that is never closed runs to the end."""
+    blocks: list[list[str]] = []
+    opening = None
+    for line in re.split(r"\r\n?|\n", text):
+        fence = FENCE.fullmatch(line)
+        if opening is None:
+            if fence:
+                opening = fence[1]
+                blocks.append([])
+        elif fence and fence[1].startswith(opening) and not fence[2].strip():
+            opening = None
+        else:
+            blocks[-1].append(line)
+    return ["\n".join(lines) for lines in blocks]
+
+
+def extract_code(reply: str, prompt: str, entry_point: str) -> str:
+    """The last block that defines the function; failing that, unfenced code; failing that, a body for the prompt."""
+    answer = reply.rpartition("</think>")[2].partition("<think>")[0]
+    blocks = fenced_blocks(answer)
+    definition = re.compile(rf"^def {re.escape(entry_point)}\b", re.MULTILINE)
+    for block in map(textwrap.dedent, reversed(blocks)):
+        if definition.search(block):
+            return block
+    if definition.search(answer) and (start := STATEMENT.search(answer)):
+        return answer[start.start() :]
+    return prompt + textwrap.indent(textwrap.dedent(blocks[0] if blocks else answer), "    ")
