@@ -76,7 +76,6 @@ std::string sibling_part(const std::string& source, const std::string& output) {
 
 void add_output_flags(CLI::App& command, OutputFlags& output) {
   command.add_option("OUT", output.path, "The GGUF file to write")->required();
-  command.add_option("--type", output.type, "One of " + recipe_names())->required();
   command
       .add_option("--split-size", output.split_bytes, "Write parts of about this size at most, such as 500MB or 4GiB")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description("SIZE"))

@@ -11,7 +11,6 @@ namespace nibble {
 
 struct OutputFlags {
   std::string path;
-  std::string type;
   int64_t split_bytes = 0;
 };
 

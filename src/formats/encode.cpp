@@ -14,10 +14,6 @@
 namespace nibble {
 namespace {
 
-template <typename F>
-constexpr bool kEncodable = CodebookFormat<F> ? F::kFormat == Format::kGqh2C
-                                              : F::kFormat != Format::kMxfp4 && (HasFactors<F> || !HasOffsets<F>);
-
 // Calls body(first_row, weights) on all cores, with runs of decoded rows that together make up the matrix.
 void for_decoded_rows(const Matrix& matrix, const std::function<void(int64_t, std::span<const float>)>& body) {
   parallel_for(matrix.rows, rows_per_task(matrix.cols), [&](int64_t begin, int64_t end) {
@@ -84,8 +80,7 @@ void encode_floats(const Matrix& source, const std::vector<float>& ranges, Matri
   });
 }
 
-// The grid that suits blocks drawn from all over the matrix, among those that integer kernels can use: the smallest
-// level of the others is under 1/127 of the largest, and would round to zero or far off in int8.
+// The grid that suits blocks drawn from all over the matrix.
 template <typename F>
 uint8_t choose_grid(const Matrix& source, float scale) {
   constexpr int64_t kSampleBlocks = 256;
@@ -98,8 +93,7 @@ uint8_t choose_grid(const Matrix& source, float scale) {
     const auto block = row.begin() + random_bits(0, i) % row_blocks * F::kWeights;
     sample.insert(sample.end(), block, block + F::kWeights);
   }
-  std::vector<double> errors;
-  for (int grid = 0; grid < F::kGrids && F::magnitude(0, grid) * 127 >= 1; ++grid) errors.push_back(0);
+  std::vector<double> errors(usable_grids(F::kFormat));
   parallel_for(std::ssize(errors), 1, [&](int64_t grid, int64_t /*end*/) {
     std::vector<typename F::Block> blocks(count);
     errors[grid] = BlockEncoder<F>({.scale = scale, .grid = static_cast<uint8_t>(grid)}).encode(sample, blocks.data());
@@ -108,16 +102,23 @@ uint8_t choose_grid(const Matrix& source, float scale) {
 }
 
 template <typename F>
-void encode_blocks(const Matrix& source, const std::vector<float>& ranges, Matrix& result) {
+Header header_for(const Matrix& source, const std::vector<float>& ranges) {
   // The block with the largest weight gets an E4M3 scale near 256. That leaves room above it for the search, and 14
   // octaves below it before scales turn subnormal, so that one outlier does not coarsen the whole matrix.
   constexpr float kTopScale = 256;
   const float range = ranges.empty() ? 0 : std::ranges::max(ranges);
-  if constexpr (F::kFormat == Format::kNvfp4) result.header.scale = scale_for(range, kTopScale * F::kLevels[7]);
+  Header header;
+  if constexpr (F::kFormat == Format::kNvfp4) header.scale = scale_for(range, kTopScale * F::kLevels[7]);
   if constexpr (HasGrids<F>) {
-    result.header.scale = scale_for(range, kTopScale);
-    result.header.grid = choose_grid<F>(source, result.header.scale);
+    header.scale = scale_for(range, kTopScale);
+    header.grid = choose_grid<F>(source, header.scale);
   }
+  return header;
+}
+
+template <typename F>
+void encode_blocks(const Matrix& source, const std::vector<float>& ranges, Matrix& result) {
+  result.header = header_for<F>(source, ranges);
   auto* const blocks = reinterpret_cast<typename F::Block*>(allocate(result));
   for_decoded_rows(source, [&](int64_t row, std::span<const float> weights) {
     BlockEncoder<F>(result.header).encode(weights, blocks + row * source.cols / F::kWeights);
@@ -130,10 +131,29 @@ bool can_encode(Format format) {
   return visit_format(format, []<typename F> { return kEncodable<F>; });
 }
 
-Matrix encode(const Matrix& source, Format format) {
+void check_can_encode(Format format) {
   if (!can_encode(format)) {
     throw InvalidInput("nibble runs {} but does not quantise to it; choose another type", info(format).name);
   }
+}
+
+int usable_grids(Format format) {
+  return visit_format(format, []<typename F> {
+    int count = 0;
+    if constexpr (HasGrids<F>) {
+      while (count < F::kGrids && F::magnitude(0, count) * 127 >= 1) ++count;
+    }
+    return count;
+  });
+}
+
+Header choose_header(const Matrix& source, Format format) {
+  const std::vector<float> ranges = checked_row_ranges(source, format);
+  return visit_format(format, [&]<typename F> { return header_for<F>(source, ranges); });
+}
+
+Matrix encode(const Matrix& source, Format format) {
+  check_can_encode(format);
   assert(source.cols % info(format).block_weights == 0);
   const std::vector<float> ranges = checked_row_ranges(source, format);
   Matrix result{format, source.rows, source.cols};

@@ -6,6 +6,14 @@ namespace nibble {
 
 // False for Q4_1, Q5_1, MXFP4 and the IQ2 and IQ3 types, which are only read.
 bool can_encode(Format format);
+void check_can_encode(Format format);  // Throws InvalidInput.
+
+// The leading grids that integer kernels can use. The smallest level of the others is under 1/127 of the largest, and
+// would round to zero or far off in int8.
+int usable_grids(Format format);
+
+// The header that `encode` gives a format with blocks. It checks the weights in the same way.
+Header choose_header(const Matrix& source, Format format);
 
 // The weights of `source` in another format, with the scales and the grid that give the least squared error among
 // those searched. Runs on all cores, and gives the same bytes on every CPU. A row must be a whole number of blocks.

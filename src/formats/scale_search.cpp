@@ -44,10 +44,37 @@ Vec nearest_integer(Vec scaled, const Levels& levels) {
   return hn::Round(hn::Clamp(scaled, all(levels.values.front()), all(levels.values.back())));
 }
 
-// The squared error of groups under a scale and an offset, where `nearest` rounds to a level.
+// Σ_{k < count} factors[k] · values[k], added to `sum`.
+HWY_INLINE Vec add_feedback(Vec sum, const float* factors, const Vec* values, int count) {
+  for (int k = 0; k < count; ++k) sum = hn::Add(sum, hn::Mul(all(factors[k]), values[k]));
+  return sum;
+}
+
+// Rounds a group's weights in turn under the tile's metric, and returns their cost in units of the scale.
+// round(i, aim) gives the level of weight i.
+HWY_INLINE Vec round_with_feedback(const Tile& tile, size_t lane, Vec inverse, Vec offset, const auto& round) {
+  Vec errors[kMaxGroup];
+  Vec sum = all(0);
+  for (int i = 0; i < tile.group; ++i) {
+    const Vec scaled = hn::Mul(hn::Add(load(tile.weights[i], lane), offset), inverse);
+    const Vec aim = add_feedback(scaled, tile.metric.feedback(i), errors, i);
+    const Vec level = round(i, aim);
+    errors[i] = hn::Sub(scaled, level);
+    sum = hn::Add(sum, hn::Mul(all(tile.metric.importance[i]), square(hn::Sub(aim, level))));
+  }
+  return sum;
+}
+
+// The error of groups under a scale and an offset, where `nearest` rounds to a level.
 template <bool kMagnitudes, typename Nearest>
 HWY_INLINE Vec rounding_error(const Tile& tile, size_t lane, Vec scale, Vec offset, const Nearest& nearest) {
   const Vec inverse = hn::Div(all(1), scale);
+  if (tile.metric) {
+    const auto round = [&](int /*i*/, Vec aim) HWY_ATTR {
+      return kMagnitudes ? hn::CopySignToAbs(nearest(hn::Abs(aim)), aim) : nearest(aim);
+    };
+    return hn::Mul(round_with_feedback(tile, lane, inverse, offset, round), square(scale));
+  }
   Vec sum = all(0);
   for (int i = 0; i < tile.group; ++i) {
     const Vec weight = load(tile.weights[i], lane);
@@ -89,7 +116,9 @@ struct TableError {
   }
 };
 
+// The error if every weight became zero.
 Vec energy(const Tile& tile, size_t lane) {
+  if (tile.metric) return round_with_feedback(tile, lane, all(1), all(0), [](int, Vec) HWY_ATTR { return all(0); });
   Vec sum = all(0);
   for (int i = 0; i < tile.group; ++i) sum = hn::Add(sum, square(load(tile.weights[i], lane)));
   return sum;
@@ -176,6 +205,32 @@ Fit search_scales(const Tile& tile, const Levels& levels, const Storable& storab
   return with(TableError<2, true>(levels));
 }
 
+void aim_tile(const Lanes* weights, const Lanes* carried, const Lanes* errors, const ErrorMetric& metric, int first,
+              Tile& tile) {
+  constexpr int kTogether = 8;  // Independent sums, to hide the latency of adding.
+  for (size_t lane = 0; lane < kLanes; lane += hn::Lanes(kTag)) {
+    Vec shifts[kMaxGroup];  // Negated.
+    for (int top = 0; top < tile.group; top += kTogether) {
+      const int row = first + top;
+      Vec sums[kTogether];
+#pragma GCC unroll 8
+      for (int i = 0; i < kTogether; ++i) sums[i] = load(carried[row + i], lane);
+      for (int k = 0; k < first; ++k) {
+        const Vec error = load(errors[k], lane);
+#pragma GCC unroll 8
+        for (int i = 0; i < kTogether; ++i)
+          sums[i] = hn::Add(sums[i], hn::Mul(all(metric.feedback(row + i)[k]), error));
+      }
+#pragma GCC unroll 8
+      for (int i = 0; i < kTogether; ++i) shifts[top + i] = sums[i];
+    }
+    for (int i = 0; i < tile.group; ++i) {
+      shifts[i] = hn::Neg(add_feedback(shifts[i], metric.feedback(first + i) + first, shifts, i));
+      store(hn::Sub(load(weights[first + i], lane), shifts[i]), tile.weights[i], lane);
+    }
+  }
+}
+
 void match_codebook(Tile& tile) {
   tile.matches.resize(kRows * kVectors);
   for (size_t lane = 0; lane < kLanes; lane += hn::Lanes(kTag)) {
@@ -230,6 +285,14 @@ Ranks round_tile(const Tile& tile, const Levels& levels, const Lanes& scales, co
   for (size_t lane = 0; lane < kLanes; lane += hn::Lanes(kTag)) {
     const Vec scale = load(scales, lane);
     const Vec inverse = hn::IfThenZeroElse(hn::Eq(scale, all(0)), hn::Div(all(1), scale));
+    if (tile.metric) {
+      round_with_feedback(tile, lane, inverse, load(offsets, lane), [&](int i, Vec aim) HWY_ATTR {
+        const auto rank = hn::ConvertTo(kIntegers, nearest_rank(aim, levels));
+        hn::StoreU(rank, kIntegers, &ranks[i][lane]);
+        return hn::GatherIndex(kTag, levels.values.data(), rank);
+      });
+      continue;
+    }
     for (int i = 0; i < (codebook ? kVectors : tile.group); ++i) {
       const Vec scaled = hn::Mul(hn::Add(load(tile.weights[i], lane), load(offsets, lane)), inverse);
       const Vec rank = codebook ? nearest_row(tile, lane, i, scale) : nearest_rank(scaled, levels);
@@ -246,9 +309,15 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace nibble {
 
+HWY_EXPORT(aim_tile);
 HWY_EXPORT(match_codebook);
 HWY_EXPORT(search_scales);
 HWY_EXPORT(round_tile);
+
+void aim_tile(const Lanes* weights, const Lanes* carried, const Lanes* errors, const ErrorMetric& metric, int first,
+              Tile& tile) {
+  HWY_DYNAMIC_DISPATCH(aim_tile)(weights, carried, errors, metric, first, tile);
+}
 
 void match_codebook(Tile& tile) { HWY_DYNAMIC_DISPATCH(match_codebook)(tile); }
 

@@ -13,9 +13,23 @@ constexpr int kLanes = 16;
 constexpr int kMaxGroup = 32;
 using Lanes = std::array<float, kLanes>;
 
+// What the errors e of consecutive weights in a row cost: Σ_j importance[j] · (e_j + Σ_{k < j} feedback(j)[k] · e_k)².
+// Rounding weight j towards the value that zeroes its bracket lets it make up for those before it.
+struct ErrorMetric {
+  const float* importance = nullptr;
+  const float* triangle = nullptr;
+  int64_t stride = 0;
+
+  explicit operator bool() const { return importance != nullptr; }
+  const float* feedback(int64_t j) const { return triangle + j * stride; }
+  // That of the weights from `first` on.
+  ErrorMetric from(int64_t first) const { return {importance + first, feedback(first) + first, stride}; }
+};
+
 struct Tile {
-  int group = 0;  // Weights in a group.
-  alignas(64) std::array<Lanes, kMaxGroup> weights;
+  int group = 0;       // Weights in a group.
+  ErrorMetric metric;  // Empty for plain squared error, as it must be for the codebook.
+  alignas(64) std::array<Lanes, kMaxGroup> weights{};
   // GQH2_C only: for each codebook row and each of a group's four vectors, their dot product under the best signs.
   std::vector<Lanes> matches;
 };
@@ -61,13 +75,19 @@ struct Fit {
   Lanes error{};
 };
 
+// Fills `tile.weights` with the values that best make up for the `errors` of the weights before `first`. The lanes are
+// rows. `carried` holds what still earlier errors add to each bracket of the metric.
+void aim_tile(const Lanes* weights, const Lanes* carried, const Lanes* errors, const ErrorMetric& metric, int first,
+              Tile& tile);
+
 // Fills `tile.matches`.
 void match_codebook(Tile& tile);
 
 Fit search_scales(const Tile& tile, const Levels& levels, const Storable& storable, const Window& window,
                   const Guess& guess);
 
-// For each weight, the position in `levels.values` of the nearest level. For each vector, the nearest codebook row.
+// For each weight, the position in `levels.values` of the level that it takes. For each vector, the nearest codebook
+// row.
 using Ranks = std::array<std::array<int32_t, kLanes>, kMaxGroup>;
 Ranks round_tile(const Tile& tile, const Levels& levels, const Lanes& scale, const Lanes& offset);
 

@@ -37,4 +37,7 @@ class Drafter {
 std::unique_ptr<Drafter> make_mtp(const Target& target);
 std::unique_ptr<Drafter> make_dflash(const Target& target, Program& program, const Checkpoint& checkpoint);
 
+// Turns the stream after the last layer into the input of the MTP block's layer, given the tokens' embeddings.
+void record_mtp_input(Recorder& model, Tensor embedded, Tensor stream);
+
 }  // namespace nibble

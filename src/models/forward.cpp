@@ -25,9 +25,7 @@ ForwardPass record_forward(const Checkpoint& checkpoint, const ModelConfig& conf
   model.emit(Embed{embedding, stream});
   if (drafter) drafter->observe(0);
   for (int layer = 0; layer < config.layers; ++layer) {
-    const Recorder::Ends ends = model.residual(stream, layer, "attn_norm");
-    config.has_attention(layer) ? model.attention(layer, ends) : model.deltanet(layer, ends);
-    model.feed_forward(layer, model.residual(stream, layer, config.feed_forward_norm));
+    model.layer(layer, stream);
     if (drafter) drafter->observe(layer + 1);
   }
   model.emit(Select{stream, selected});

@@ -7,20 +7,38 @@
 namespace nibble {
 namespace {
 
+Tensor start_pair(Recorder& model, Tensor embedded) {
+  const Tensor pair = model.tensor(2 * embedded.cols);
+  model.emit(Normalize{embedded, model.norm(model.config().layers, "nextn.enorm"), pair, 0});
+  return pair;
+}
+
+void finish_pair(Recorder& model, Tensor pair, Tensor state, Tensor out) {
+  const int block = model.config().layers;
+  model.emit(Normalize{state, model.norm(block, "nextn.hnorm"), pair, state.cols});
+  model.emit(Linear{.in = pair, .segments = {model.matrix(block_tensor(block, "nextn.eh_proj.weight"))}, .out = out});
+}
+
+// With the state that the target's stream had at the position before. Returns the operator that remembers it.
+int finish_pair_from_target(Recorder& model, Tensor pair, Tensor stream, Tensor out) {
+  const Tensor state = model.tensor(stream.cols);
+  const Tensor before = model.tensor(stream.cols);
+  model.emit(Normalize{stream, model.norm("output_norm.weight"), state});
+  const int memory = model.emit(Shift{state, before});
+  finish_pair(model, pair, before, out);
+  return memory;
+}
+
 class Mtp final : public Drafter {
  public:
   explicit Mtp(const Target& target)
       : target_(target), model_(target.recorder), block_(model_.config().layers), hidden_(model_.config().hidden) {}
 
   void observe(int layers) override {
-    if (layers == 0) pair_ = start_pair(target_.stream);
+    if (layers == 0) pair_ = start_pair(model_, target_.stream);
     if (layers < block_) return;
-    const Tensor state = model_.tensor(hidden_);
-    const Tensor before = model_.tensor(hidden_);
     const Tensor stream = model_.tensor(hidden_);
-    model_.emit(Normalize{target_.stream, model_.norm("output_norm.weight"), state});
-    memory_ = model_.emit(Shift{state, before});
-    finish_pair(pair_, before, stream);
+    memory_ = finish_pair_from_target(model_, pair_, target_.stream, stream);
     cache_ = model_.fill_cache(block_, stream, model_.norm(block_, "attn_norm"));
   }
 
@@ -31,7 +49,7 @@ class Mtp final : public Drafter {
     const Tensor state = model_.tensor(hidden_);
     model_.emit(Embed{target_.embedding, stream});
     model_.emit(Shift{.out = state, .state_of = memory_});
-    finish_pair(start_pair(stream), state, stream);
+    finish_pair(model_, start_pair(model_, stream), state, stream);
     model_.attention(block_, model_.residual(stream, block_, "attn_norm"), {.first = 1}, cache_);
     model_.feed_forward(block_, model_.residual(stream, block_, model_.config().feed_forward_norm));
 
@@ -46,18 +64,6 @@ class Mtp final : public Drafter {
   }
 
  private:
-  Tensor start_pair(Tensor embedded) {
-    const Tensor pair = model_.tensor(2 * hidden_);
-    model_.emit(Normalize{embedded, model_.norm(block_, "nextn.enorm"), pair, 0});
-    return pair;
-  }
-
-  void finish_pair(Tensor pair, Tensor state, Tensor stream) {
-    model_.emit(Normalize{state, model_.norm(block_, "nextn.hnorm"), pair, hidden_});
-    model_.emit(
-        Linear{.in = pair, .segments = {model_.matrix(block_tensor(block_, "nextn.eh_proj.weight"))}, .out = stream});
-  }
-
   const Target& target_;
   Recorder& model_;
   int block_;
@@ -74,6 +80,10 @@ std::unique_ptr<Drafter> make_mtp(const Target& target) {
     throw InvalidInput("the model has no MTP block to draft with; use --draft ngram or name a drafter");
   }
   return std::make_unique<Mtp>(target);
+}
+
+void record_mtp_input(Recorder& model, Tensor embedded, Tensor stream) {
+  finish_pair_from_target(model, start_pair(model, embedded), stream, stream);
 }
 
 }  // namespace nibble

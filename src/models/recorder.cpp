@@ -19,6 +19,12 @@ Recorder::Ends Recorder::residual(Tensor stream, int block, std::string_view nor
   return {stream, norm(block, norm_name), stream};
 }
 
+void Recorder::layer(int block, Tensor stream) {
+  const Ends ends = residual(stream, block, "attn_norm");
+  config_.has_attention(block) ? attention(block, ends) : deltanet(block, ends);
+  feed_forward(block, residual(stream, block, config_.feed_forward_norm));
+}
+
 void Recorder::attention(int block, const Ends& ends, const Sight& sight, std::optional<int> cache_of) {
   const Tensor attended = scratch("mixed", config_.heads * config_.head_size);
   Attention op = attention_over(block, project(block, ends, {"attn_q", "attn_k", "attn_v"}));

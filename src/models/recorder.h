@@ -35,6 +35,8 @@ class Recorder {
   // The usual ends: through a block's norm, and back onto the stream.
   Ends residual(Tensor stream, int block, std::string_view norm_name) const;
 
+  // A whole layer, on the residual stream.
+  void layer(int block, Tensor stream);
   void attention(int block, const Ends& ends, const Sight& sight = {}, std::optional<int> cache_of = {});
   void deltanet(int block, const Ends& ends);
   void feed_forward(int block, const Ends& ends);

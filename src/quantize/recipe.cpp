@@ -4,12 +4,19 @@
 #include <cctype>
 #include <utility>
 
+#include "core/config.h"
 #include "core/error.h"
+#include "formats/encode.h"
+#include "io/file.h"
 
 namespace nibble {
 namespace {
 
 using enum Format;
+
+constexpr const char* kOriginKey = "nibble.calibration.text";
+constexpr const char* kTokensKey = "nibble.calibration.tokens";
+constexpr const char* kDigestKey = "nibble.calibration.sha256";
 
 // clang-format off
 constexpr Recipe kRecipes[] = {
@@ -47,9 +54,9 @@ constexpr Recipe kRecipes[] = {
 // clang-format on
 
 Format layer_format(std::string_view name, const ModelConfig& config, const Recipe& recipe) {
-  if (name.ends_with("ssm_alpha.weight") || name.ends_with("ssm_beta.weight")) return recipe.deltanet_gates;
+  if (is_deltanet_gate(name)) return recipe.deltanet_gates;
   if (recipe.nvfp4_mix && name.starts_with("blk.")) {
-    const int block = std::stoi(std::string(name.substr(name.find('.') + 1)));
+    const int block = block_of(name);
     if (block >= config.layers) return kBf16;
     if (name.find(".ffn_") != std::string_view::npos && 8 * block < 7 * config.layers) return kNvfp4;
   }
@@ -94,6 +101,17 @@ bool is_smaller(Format format, Format other) {
   return info(format).bytes(kCommonMultiple) < info(other).bytes(kCommonMultiple);
 }
 
+int block_of(std::string_view name) { return std::stoi(std::string(name.substr(name.find('.') + 1))); }
+
+bool is_deltanet_gate(std::string_view name) {
+  return name.ends_with("ssm_alpha.weight") || name.ends_with("ssm_beta.weight");
+}
+
+const Assignment& assignment_of(std::string_view name, const std::vector<Assignment>& assignments) {
+  return *std::ranges::find(
+      assignments, name, [](const Assignment& assigned) -> auto& { return assigned.tensor.name; });
+}
+
 std::vector<Assignment> assign_formats(const ModelConfig& config, const Recipe& recipe) {
   std::vector<Assignment> assignments;
   for (TensorSpec& tensor : model_tensors(config)) {
@@ -104,11 +122,26 @@ std::vector<Assignment> assign_formats(const ModelConfig& config, const Recipe& 
   return assignments;
 }
 
+Weight encoded_on_load(const Weight& original, Format format) {
+  if (original.format == format) return original;
+  return {original.name, format, original.shape, [original, format] {
+            const Matrix matrix = original.load();
+            return naming(original.name, [&] { return encode(matrix, format); });
+          }};
+}
+
 void record_recipe(const Recipe& recipe, Metadata& metadata) {
   metadata.set("general.quantization_version", uint32_t{2});
   metadata.set("nibble.type", std::string(recipe.name));
-  metadata.erase("general.file_type");
+  metadata.set("nibble.version", std::string(NIBBLE_VERSION));
+  for (const char* key : {"general.file_type", kOriginKey, kTokensKey, kDigestKey}) metadata.erase(key);
   if (recipe.file_type) metadata.set("general.file_type", *recipe.file_type);
+}
+
+void record_calibration(const Provenance& provenance, Metadata& metadata) {
+  metadata.set(kOriginKey, provenance.origin);
+  metadata.set(kTokensKey, provenance.tokens);
+  metadata.set(kDigestKey, provenance.digest);
 }
 
 }  // namespace nibble

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -38,16 +39,35 @@ struct Assignment {
 // Whether `format` takes fewer bits a weight than `other`.
 bool is_smaller(Format format, Format other);
 
+// By a tensor's name, which for the first must be that of a block's.
+int block_of(std::string_view name);
+bool is_deltanet_gate(std::string_view name);
+const Assignment& assignment_of(std::string_view name, const std::vector<Assignment>& assignments);
+
 // One for each of `model_tensors(config)`.
 std::vector<Assignment> assign_formats(const ModelConfig& config, const Recipe& recipe);
+
+// The same tensor, rounded plainly each time it loads, unless it has that format already.
+Weight encoded_on_load(const Weight& original, Format format);
+
+// The text that a calibration ran.
+struct Provenance {
+  std::string origin;  // "given" or "generated".
+  int64_t tokens = 0;
+  std::string digest;  // SHA-256 of their ids as little-endian int32.
+};
 
 // A model that is yet to be written: each tensor is computed when it is loaded.
 struct PlannedModel {
   Checkpoint checkpoint;
   std::vector<Assignment> assignments;
+  // After a calibration. The second removes its files from the work folder, once the model is written.
+  std::optional<Provenance> calibration;
+  std::function<void()> clear_work;
 };
 
 // Sets the keys that say how a file's tensors are stored.
 void record_recipe(const Recipe& recipe, Metadata& metadata);
+void record_calibration(const Provenance& provenance, Metadata& metadata);
 
 }  // namespace nibble

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace nibble {
+
+// Sums x xᵀ over the rows x of an activation tensor. Calibration spends as much on this as on running the model.
+class Gram {
+ public:
+  virtual ~Gram() = default;
+
+  virtual void add(std::span<const float> rows) = 0;
+  // The lower triangle of the sum, row after row.
+  virtual std::vector<float> triangle() const = 0;
+};
+
+// Where a row of such a triangle starts.
+constexpr int64_t triangle_row(int64_t row) { return row * (row + 1) / 2; }
+
+}  // namespace nibble

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <vector>
+
+#include "quantize/calibration.h"
+#include "quantize/recipe.h"
+
+namespace nibble {
+
+// The last pass of a calibration: encodes each block that the work folder lacks in these formats, from the moments.
+// Returns the tensors that this replaces, which load from the folder. They include the norms that take a fold.
+std::vector<Weight> encode_blocks(const Calibration& calibration, const std::vector<Assignment>& assignments);
+
+}  // namespace nibble

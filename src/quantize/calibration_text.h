@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string_view>
+
+#include "engine/device.h"
+#include "models/model.h"
+#include "quantize/calibration.h"
+
+namespace nibble {
+
+// The windows that hold at least `tokens`, spread evenly over the text, or all that a shorter text has. Throws
+// InvalidInput if it has none.
+Windows cut_windows(const Model& model, std::string_view text, int tokens);
+
+// As many windows, which the model writes itself: answers to varied requests, and documents of varied kinds.
+Windows generate_windows(const Model& model, Device device, int tokens, const Progress& progress);
+
+}  // namespace nibble

@@ -1,0 +1,68 @@
+#include "quantize/work_folder.h"
+
+#include <fcntl.h>
+#include <fmt/ranges.h>
+#include <openssl/sha.h>
+
+#include <array>
+#include <filesystem>
+#include <utility>
+
+#include "io/file.h"
+#include "io/gguf.h"
+
+namespace nibble {
+namespace {
+
+constexpr size_t kKeyLetters = 12;
+
+}  // namespace
+
+WorkFolder::WorkFolder(std::string path) : path_(std::move(path)) {
+  std::error_code error;
+  std::filesystem::create_directory(path_, error);
+  if (error) throw InvalidInput("cannot create the work folder {:?}: {}", path_, error.message());
+}
+
+WorkFolder WorkFolder::with(std::string_view settings) const {
+  WorkFolder narrower = *this;
+  narrower.key_ += digest(settings).substr(0, kKeyLetters) + "-";
+  return narrower;
+}
+
+std::string WorkFolder::path_of(std::string_view piece) const {
+  return fmt::format("{}/{}{}.gguf", path_, key_, piece);
+}
+
+bool WorkFolder::has(std::string_view piece) const { return is_file(path_of(piece)); }
+Checkpoint WorkFolder::read(std::string_view piece) const { return read_gguf(path_of(piece)); }
+void WorkFolder::write(std::string_view piece, const Checkpoint& contents) const {
+  write_gguf(contents, path_of(piece));
+}
+void WorkFolder::erase(std::string_view piece) const { std::filesystem::remove(path_of(piece)); }
+
+void WorkFolder::require_space(int64_t bytes) const { nibble::require_space(File(path_, O_RDONLY), path_, bytes); }
+
+void WorkFolder::clear() const {
+  for (const auto& entry : std::filesystem::directory_iterator(path_)) {
+    if (entry.path().filename().string().starts_with(key_)) std::filesystem::remove(entry);
+  }
+  if (std::filesystem::is_empty(path_)) std::filesystem::remove(path_);
+}
+
+std::string digest(std::string_view bytes) {
+  std::array<unsigned char, SHA256_DIGEST_LENGTH> hash;
+  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), hash.data());
+  return fmt::format("{:02x}", fmt::join(hash, ""));
+}
+
+Weight borrowed(std::string name, std::span<const float> values) {
+  const std::shared_ptr<const uint8_t> data(std::shared_ptr<void>(), reinterpret_cast<const uint8_t*>(values.data()));
+  return resident(std::move(name), {Format::kF32, 1, std::ssize(values), data});
+}
+
+std::span<const float> floats_of(const Matrix& matrix) {
+  return {reinterpret_cast<const float*>(matrix.data.get()), static_cast<size_t>(matrix.rows * matrix.cols)};
+}
+
+}  // namespace nibble

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/checkpoint.h"
+
+namespace nibble {
+
+// Where a calibration keeps what it has finished, so that it needs little memory and a later run can go on from there.
+// Each piece is a GGUF file that appears whole or not at all. Its name starts with a key that stands for all that the
+// piece depends on, so the pieces of another model or text are never mistaken for it.
+class WorkFolder {
+ public:
+  // Creates the folder if it is missing.
+  explicit WorkFolder(std::string path);
+  // The same folder, for pieces that also depend on `settings`.
+  WorkFolder with(std::string_view settings) const;
+
+  bool has(std::string_view piece) const;
+  Checkpoint read(std::string_view piece) const;
+  void write(std::string_view piece, const Checkpoint& contents) const;
+  void erase(std::string_view piece) const;
+  // Throws unless its disk has so much room.
+  void require_space(int64_t bytes) const;
+  // Removes the pieces of this key and of those made `with` it, and the folder if that leaves it empty.
+  void clear() const;
+
+ private:
+  std::string path_of(std::string_view piece) const;
+
+  std::string path_;
+  std::string key_;
+};
+
+// SHA-256, in hexadecimal.
+std::string digest(std::string_view bytes);
+
+// A tensor of a piece that refers to `values` and does not copy them.
+Weight borrowed(std::string name, std::span<const float> values);
+// The values of an F32 matrix that is aligned, as those of a piece are.
+std::span<const float> floats_of(const Matrix& matrix);
+
+}  // namespace nibble

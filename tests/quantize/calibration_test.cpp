@@ -1,0 +1,180 @@
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "formats/encode.h"
+#include "quantize/allocation.h"
+#include "quantize/output_metric.h"
+#include "quantize/products.h"
+#include "quantize/rounding.h"
+#include "quantize/work_folder.h"
+
+namespace nibble {
+namespace {
+
+std::vector<float> gaussian(int count, unsigned seed) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal;
+  std::vector<float> values(count);
+  for (float& value : values) value = normal(random);
+  return values;
+}
+
+// Rows in which columns far apart are correlated, and differ in size.
+std::vector<float> activations(int rows, int cols) {
+  std::vector<float> values = gaussian(rows * cols, 1);
+  for (int i = 0; i < rows * cols; ++i) {
+    if (i % cols >= 37) values[i] = 0.95F * values[i - 37] + 0.3F * values[i];
+  }
+  for (int i = 0; i < rows * cols; ++i) values[i] *= 1 + static_cast<float>(i % cols % 5) / 4;
+  return values;
+}
+
+std::vector<float> exact_products(const std::vector<float>& values, int cols) {
+  std::vector<double> sums(triangle_row(cols));
+  for (size_t first = 0; first < values.size(); first += cols) {
+    for (int i = 0; i < cols; ++i) {
+      for (int j = 0; j <= i; ++j) sums[triangle_row(i) + j] += double{values[first + i]} * values[first + j];
+    }
+  }
+  return {sums.begin(), sums.end()};
+}
+
+// The sum of eᵀHe over the rows of `errors`.
+double output_error(const std::vector<float>& products, int cols, const std::vector<float>& errors) {
+  double sum = 0;
+  for (const float* e = errors.data(); e < errors.data() + errors.size(); e += cols) {
+    for (int i = 0; i < cols; ++i) {
+      for (int j = 0; j <= i; ++j) sum += (i == j ? 1.0 : 2.0) * products[triangle_row(i) + j] * e[i] * e[j];
+    }
+  }
+  return sum;
+}
+
+double cost_under(const ErrorMetric& metric, const std::vector<float>& errors) {
+  double sum = 0;
+  for (int j = 0; j < std::ssize(errors); ++j) {
+    double bracket = errors[j];
+    for (int k = 0; k < j; ++k) bracket += double{metric.feedback(j)[k]} * errors[k];
+    sum += metric.importance[j] * bracket * bracket;
+  }
+  return sum;
+}
+
+TEST_CASE("the CPU's Gram matrix matches float64 at awkward sizes, over several batches") {
+  for (const auto& [rows, cols] : {std::pair(2, 1), {514, 17}, {1030, 300}}) {
+    const std::vector<float> values = activations(rows, cols);
+    const auto gram = make_cpu_gram(cols);
+    gram->add(std::span(values).first(cols));
+    gram->add(std::span(values).subspan(cols));
+    const std::vector<float> found = gram->triangle();
+    const std::vector<float> exact = exact_products(values, cols);
+    REQUIRE(found.size() == exact.size());
+    double worst = 0;
+    for (int i = 0; i < cols; ++i) {
+      for (int j = 0; j <= i; ++j) {
+        const double size = std::sqrt(exact[triangle_row(i) + i] * exact[triangle_row(j) + j]);
+        worst = std::max(worst, std::abs(found[triangle_row(i) + j] - exact[triangle_row(i) + j]) / size);
+      }
+    }
+    CHECK(worst < 0.003);
+  }
+}
+
+TEST_CASE("the output metric is the damped quadratic form, also with dead channels and after rescaling") {
+  constexpr int kCols = 704;
+  std::vector<float> values = activations(100, kCols);  // Fewer rows than columns, so the products are singular.
+  for (size_t i = 5; i < values.size(); i += kCols) values[i] = 0;
+  std::vector<float> products = exact_products(values, kCols);
+  OutputMetric metric(products, kCols);
+
+  std::vector<float> diagonal(kCols);
+  for (int i = 0; i < kCols; ++i) diagonal[i] = products[triangle_row(i) + i];
+  std::ranges::sort(diagonal);
+  for (int i = 0; i < kCols; ++i) {
+    products[triangle_row(i) + i] = 1.02F * products[triangle_row(i) + i] + 0.01F * diagonal[kCols / 2];
+  }
+  std::vector<float> errors = gaussian(kCols, 2);
+  const double expected = output_error(products, kCols, errors);
+  CHECK(cost_under(metric.view(), errors) == doctest::Approx(expected).epsilon(1e-4));
+
+  std::vector<float> scales = gaussian(kCols, 3);
+  for (int i = 0; i < kCols; ++i) errors[i] *= scales[i] = std::exp(scales[i]);
+  metric.rescale(scales);
+  CHECK(cost_under(metric.view(), errors) == doctest::Approx(expected).epsilon(1e-4));
+}
+
+TEST_CASE("in every format, error feedback at least halves the output's error on correlated inputs") {
+  constexpr int kRows = 70;
+  constexpr int kCols = 512;
+  const std::vector<float> products = exact_products(activations(1024, kCols), kCols);
+  const OutputMetric metric(products, kCols);
+  const std::vector<float> weights = gaussian(kRows * kCols, 4);
+  Matrix source = borrowed("", weights).load();
+  source.rows = kRows;
+  source.cols = kCols;
+  const auto error_of = [&](const Matrix& encoded) {
+    std::vector<float> errors = decode(encoded);
+    for (size_t i = 0; i < errors.size(); ++i) errors[i] -= weights[i];
+    return output_error(products, kCols, errors);
+  };
+  for (const FormatInfo& format : all_formats()) {
+    if (format.block_weights == 1 || !can_encode(format.format)) continue;
+    CAPTURE(format.name);
+    CHECK(error_of(encode(source, format.format, metric.view())) < 0.5 * error_of(encode(source, format.format)));
+  }
+}
+
+// Bits a weight, and the predicted divergence.
+std::pair<double, double> outcome(const std::vector<Assignment>& assignments, const Sensitivities& sensitivities) {
+  int64_t weights = 0;
+  int64_t bytes = 0;
+  double divergence = 0;
+  for (const Assignment& assigned : assignments) {
+    const Weight weight{assigned.tensor.name, assigned.format, assigned.tensor.shape};
+    weights += weight.rows() * weight.cols();
+    bytes += weight.bytes();
+    if (sensitivities.contains(weight.name))
+      divergence += sensitivities.at(weight.name) * gaussian_error(weight.format);
+  }
+  return {8.0 * bytes / weights, divergence};
+}
+
+TEST_CASE("a budget is kept and spent, at least as well as by any pair of formats for two kinds of layer") {
+  const ModelConfig config{.architecture = "llama",
+                           .layers = 12,
+                           .hidden = 256,
+                           .feed_forward = 256,
+                           .vocabulary = 32,
+                           .heads = 1,
+                           .kv_heads = 1,
+                           .head_size = 256};
+  for (const double bits : {3.0, 4.4, 5.0}) {
+    std::vector<Assignment> assignments = smallest_formats(config, bits);
+    Sensitivities sensitivities;
+    for (const Assignment& assigned : assignments) {
+      const std::string& name = assigned.tensor.name;
+      if (is_allocated(assigned.tensor, config)) sensitivities[name] = block_of(name) % 2 == 0 ? 1 : 16;
+    }
+    allocate_bits(sensitivities, bits, assignments);
+    const auto [spent, divergence] = outcome(assignments, sensitivities);
+    CHECK(spent <= bits);
+    CHECK(spent > bits - 0.02);
+
+    using enum Format;
+    for (const Format even : {kGqh2H, kQ2K, kGqh3, kGqh4, kQ5K, kQ6K}) {
+      for (const Format odd : {kGqh2H, kQ2K, kGqh3, kGqh4, kQ5K, kQ6K}) {
+        for (Assignment& assigned : assignments) {
+          if (is_allocated(assigned.tensor, config)) assigned.format = block_of(assigned.tensor.name) % 2 ? odd : even;
+        }
+        const auto [other_spent, other_divergence] = outcome(assignments, sensitivities);
+        CHECK((other_spent > bits || other_divergence >= divergence));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace nibble
