@@ -59,6 +59,7 @@ void add_backend_flags(CLI::App& command, Device& device, BackendOptions& option
   add_choice(command, "--activations", options.activations, kActivationNames,
              "Bits of the activations in a prompt's matrix products");
   add_choice(command, "--kv-bits", options.kv_bits, kCacheBitNames, "Bits of the cached keys and values");
+  command.add_option("--card", options.card, "Assume this GPU's features and limits, as in sm_86 or rtx3090");
   command.add_option("--route", options.forced_route, "Take this kernel route wherever it can serve, to measure it");
 }
 

@@ -26,6 +26,7 @@ const std::map<std::string, Device> kDevices = {
 struct Options {
   std::vector<std::string> devices;
   std::vector<std::string> filters;
+  std::string card;
   int threads = 0;
   bool quick = false;
   bool list = false;
@@ -74,6 +75,7 @@ class Session {
   void test(const std::string& device) {
     const Suite suite = selftest::make_suite(device, [&](BackendOptions backend) {
       backend.threads = options_.threads;
+      backend.card = options_.card;
       return make_backend(kDevices.at(device), backend);
     });
     fmt::print(stderr, "{}: {}\n", device, suite.cases.front().backend->device().description);
@@ -148,6 +150,7 @@ void add_selftest_command(CLI::App& app) {
       ->allow_extra_args(false);
   command->add_option("--threads", options->threads, "Of the cpu back end; by default all cores")
       ->check(CLI::PositiveNumber);
+  command->add_option("--card", options->card, "Test the routes of this GPU instead, as in sm_86 or rtx3090");
   command->add_flag("--quick", options->quick, "A representative subset, as for a sanitizer");
   command->add_flag("--list", options->list, "Name the cases without running them");
   command->add_flag("--json", options->json, "Print an array with an object for each case");
@@ -156,6 +159,7 @@ void add_selftest_command(CLI::App& app) {
   command->add_option("--fault", injected_fault, "The fault to inject");
 #endif
   command->callback([options] {
+    if (options->devices.empty() && !options->card.empty()) options->devices = {"cuda"};
     if (options->devices.empty())
       options->devices = has_gpu() ? std::vector<std::string>{"cpu", "cuda"} : std::vector<std::string>{"cpu"};
     Session session(*options);

@@ -13,7 +13,7 @@ namespace {
 
 #if NIBBLE_CUDA
 std::unique_ptr<Backend> make_gpu_backend(const BackendOptions& options) {
-  if (const auto reason = why_no_cuda()) throw InvalidInput("cannot use CUDA: {}; try --device cpu", *reason);
+  if (options.card.empty()) require_cuda();  // Another card's plans need none.
   return make_cuda_backend(options);
 }
 #else
@@ -40,7 +40,10 @@ bool has_gpu() {
 }
 
 std::unique_ptr<Backend> make_backend(Device device, const BackendOptions& options) {
-  if (device == Device::kAuto) device = has_gpu() ? Device::kCuda : Device::kCpu;
+  if (device == Device::kAuto) device = has_gpu() || !options.card.empty() ? Device::kCuda : Device::kCpu;
+  if (device != Device::kCuda && !options.card.empty()) {
+    throw InvalidInput("only the cuda back end can assume a card such as {:?}", options.card);
+  }
   std::unique_ptr<Backend> backend = device == Device::kCuda  ? make_gpu_backend(options)
                                      : device == Device::kCpu ? make_cpu_backend(options)
                                                               : make_reference_backend(options);

@@ -1,11 +1,14 @@
 #include "backends/cuda/backend.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "backends/cuda/ceilings.h"
 #include "backends/cuda/decode/routes.h"
 #include "backends/cuda/executor.h"
+#include "backends/cuda/kernel_sets.h"
 #include "backends/cuda/prompt/routes.h"
+#include "core/error.h"
 
 namespace nibble {
 namespace cuda {
@@ -23,23 +26,46 @@ const cudaDeviceProp& properties() {
   return kProperties;
 }
 
+Card real_card() {
+  const cudaDeviceProp& found = properties();
+  return {.capability = found.major * 10 + found.minor,
+          .shared_bytes = static_cast<int>(found.sharedMemPerBlockOptin),
+          .multiprocessors = found.multiProcessorCount,
+          .memory_bytes = static_cast<int64_t>(found.totalGlobalMem)};
+}
+
+Card choose_card(const std::string& name) {
+  if (why_no_cuda()) return assume_card(name.empty() ? fmt::format("sm_{}", built_capabilities()[0]) : name, nullptr);
+  const Card real = real_card();
+  return name.empty() ? real : assume_card(name, &real);
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(BackendOptions options)
-      : options_(std::move(options)), routes_(decode::routes().begin(), decode::routes().end()) {
+      : options_(std::move(options)),
+        routes_(decode::routes().begin(), decode::routes().end()),
+        card_(choose_card(options_.card)) {
     routes_.insert(routes_.end(), prompt_routes().begin(), prompt_routes().end());
-    if (!why_no_cuda())
-      card_ = {properties().multiProcessorCount, static_cast<int>(properties().sharedMemPerBlockOptin)};
   }
 
   DeviceInfo device() const override {
-    size_t free = 0, total = 0;
-    check(cudaMemGetInfo(&free, &total));
-    return {"cuda", properties().name, std::max<int64_t>(0, static_cast<int64_t>(free) - kDriverReserveBytes),
-            properties().l2CacheSize};
+    DeviceInfo info{"cuda", fmt::format("an assumed {}", options_.card), card_.memory_bytes};
+    if (!why_no_cuda()) {
+      size_t free = 0, total = 0;
+      check(cudaMemGetInfo(&free, &total));
+      const std::string_view name = properties().name;
+      info = {"cuda", options_.card.empty() ? std::string(name) : fmt::format("{}, as {}", name, options_.card),
+              std::min(static_cast<int64_t>(free), card_.memory_bytes), properties().l2CacheSize};
+    }
+    info.free_bytes = std::max<int64_t>(0, info.free_bytes - kDriverReserveBytes);
+    return info;
   }
 
-  Ceilings measure_ceilings() const override { return cuda::measure_ceilings(card_); }
+  Ceilings measure_ceilings() const override {
+    require_cuda();
+    return visit_kernels(card_, [&]<KernelSet kSet>() { return cuda::measure_ceilings<kSet>(card_); });
+  }
 
   std::span<const Route> routes() const override { return routes_; }
 
@@ -55,6 +81,7 @@ class CudaBackend final : public Backend {
  private:
   std::unique_ptr<Executor> create(const Program& program, const Limits& limits,
                                    const Progress& progress) const override {
+    require_cuda();
     return make_executor(program, limits, options_, card_, progress);
   }
 
@@ -71,10 +98,16 @@ std::optional<std::string> why_no_cuda() {
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     return fmt::format("no GPU with a driver for CUDA 13 was found ({})", cudaGetErrorString(status));
   }
-  const cudaDeviceProp& card = cuda::properties();
-  if (card.major == 9) return std::nullopt;
-  return fmt::format("the {} has compute capability {}.{}, and the kernels need 9.0 (Hopper)", card.name, card.major,
-                     card.minor);
+  const int capability = cuda::real_card().capability;
+  if (cuda::is_built_for(capability)) return std::nullopt;
+  const std::string card = fmt::format("the {} is sm_{}", cuda::properties().name, capability);
+  if (capability < 80) return card + ", and the kernels need sm_80 (Ampere) or later";
+  return fmt::format("{}, and this build is for sm_{}; configure it with -DNIBBLE_CARDS=sm_{}", card,
+                     fmt::join(cuda::built_capabilities(), ", sm_"), capability);
+}
+
+void require_cuda() {
+  if (const auto reason = why_no_cuda()) throw InvalidInput("cannot use CUDA: {}; try --device cpu", *reason);
 }
 
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {

@@ -11,7 +11,10 @@ namespace nibble {
 // Why this machine cannot run the CUDA back end, if it cannot.
 std::optional<std::string> why_no_cuda();
 
-// Needs no GPU for `routes`, `route` and `plan`, which then assume an H100.
+// Throws InvalidInput with that reason.
+void require_cuda();
+
+// Needs no GPU for `device`, `routes`, `route` and `plan`, which then assume the options' card or the build's first.
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options);
 
 }  // namespace nibble

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backends/cuda/ceilings.h"
+#include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/ptx/wgmma.cuh"
 #include "core/random.h"
 
@@ -35,16 +36,28 @@ __global__ void __launch_bounds__(kThreads) multiply(float* out) {
   __syncthreads();
   const uint32_t a[4] = {tile[threadIdx.x], tile[kThreads + threadIdx.x], tile[2 * kThreads + threadIdx.x],
                          tile[3 * kThreads + threadIdx.x]};
-  float sums[kTokens / 2] = {};
-  for (int done = 0; done < kProducts; done += 16) {
-    cute::warpgroup_arrive();
+  float sums[kTokens / 2];  // They differ, or the compiler would work out only some.
 #pragma unroll
-    for (int i = 0; i < 16; ++i) wgmma_bf16<kTokens>(sums, a, swizzled_descriptor(tile) + i % 4 * 2);
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<0>();
+  for (int i = 0; i < kTokens / 2; ++i) sums[i] = i;
+  for (int done = 0; done < kProducts; done += 16) {
+    begin_group();
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      if constexpr (kHopper) {
+        wgmma_bf16<kTokens>(sums, a, swizzled_descriptor(tile) + i % 4 * 2);
+      } else {
+#pragma unroll
+        for (auto& four : reinterpret_cast<float(&)[kTokens / 8][4]>(sums)) add_bf16(four, a, a[i % 4], a[0]);
+      }
+    }
+    end_group();
+    await_groups();
     pin(sums);
   }
-  out[threadIdx.x] = sums[0];
+  float total = 0;
+#pragma unroll
+  for (const float sum : sums) total += sum;
+  out[threadIdx.x] = total;
 }
 
 double least_seconds(auto launch) {
@@ -65,7 +78,8 @@ double least_seconds(auto launch) {
 
 }  // namespace
 
-Ceilings measure_ceilings(const Card& card) {
+template <>
+Ceilings measure_ceilings<kKernelSet>(const Card& card) {
   constexpr int64_t kBytes = int64_t{2} << 30;
   Arena arena(kBytes);
   auto* words = arena.take<uint32_t>(kBytes / 4);

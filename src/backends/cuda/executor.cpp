@@ -16,9 +16,9 @@ const Kind* first_op(const Program& program) {
   return found == program.ops.end() ? nullptr : &std::get<Kind>(*found);
 }
 
-std::optional<Sampler> make_sampler(const Program& program) {
-  const auto* sample = first_op<Sample>(program);
-  return sample ? std::make_optional<Sampler>(*sample) : std::nullopt;
+std::optional<Sampler> make_sampler(const Resources& resources, Arena& arena) {
+  const auto* sample = first_op<Sample>(resources.program);
+  return sample ? std::make_optional<Sampler>(*sample, resources, arena) : std::nullopt;
 }
 
 std::vector<DeltaNetView> deltanets_of(const Resources& resources) {
@@ -37,7 +37,7 @@ struct Layout {
   Layout(const Program& program, const Limits& limits, const BackendOptions& options, const Card& card, Arena& arena,
          const Progress& progress)
       : resources(program, limits, options, card, arena, progress),
-        sampler(make_sampler(program)),
+        sampler(make_sampler(resources, arena)),
         workspace(resources, arena),
         prompt(resources, arena),
         prompt_outputs(resources, workspace, sampler, resources.select_op() + 1, program.model_ops(), arena),

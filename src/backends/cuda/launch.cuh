@@ -1,4 +1,5 @@
 // Launches that overlap the end of the kernel before them, which hides most of the gap between two short kernels.
+// Only code that was compiled for Hopper can; any other starts in turn.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -19,7 +20,7 @@ template <typename... Parameters>
 void launch_overlapped(void (*kernel)(Parameters...), const Launch& launch, const Parameters&... parameters) {
   allow_shared_bytes(reinterpret_cast<const void*>(kernel), launch.shared_bytes);
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  overlap.val.programmaticStreamSerializationAllowed = can_overlap(reinterpret_cast<const void*>(kernel));
   const cudaLaunchConfig_t config{
       launch.blocks, dim3(launch.threads), static_cast<size_t>(launch.shared_bytes), launch.stream, &overlap, 1};
   check(cudaLaunchKernelEx(&config, kernel, parameters...));
@@ -27,8 +28,10 @@ void launch_overlapped(void (*kernel)(Parameters...), const Launch& launch, cons
 
 // Waits for the previous kernel's end, and only then lets the next one start: it never overlaps two kernels back.
 __device__ inline void follow_previous_kernel() {
+#if __CUDA_ARCH__ == 900
   cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();
+#endif
 }
 
 }  // namespace nibble::cuda

@@ -13,13 +13,33 @@ void check(cudaError_t status, const char* caller) {
   throw DeviceError("CUDA failed: {} (in {})", cudaGetErrorString(status), caller);
 }
 
+namespace {
+
+// Asking the runtime at every launch would cost more than the launch.
+cudaFuncAttributes& attributes_of(const void* kernel) {
+  static std::unordered_map<const void*, cudaFuncAttributes> known;
+  if (!known.contains(kernel)) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel));
+    known[kernel] = attributes;
+  }
+  return known[kernel];
+}
+std::mutex attributes_mutex;
+
+}  // namespace
+
 void allow_shared_bytes(const void* kernel, int bytes) {
-  static std::mutex mutex;
-  static std::unordered_map<const void*, int> allowed;
-  const std::scoped_lock lock(mutex);
-  if (bytes <= allowed[kernel]) return;
+  const std::scoped_lock lock(attributes_mutex);
+  int& allowed = attributes_of(kernel).maxDynamicSharedSizeBytes;
+  if (bytes <= allowed) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
-  allowed[kernel] = bytes;
+  allowed = bytes;
+}
+
+bool can_overlap(const void* kernel) {
+  const std::scoped_lock lock(attributes_mutex);
+  return attributes_of(kernel).ptxVersion == 90;
 }
 
 Arena::Arena(int64_t bytes) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "backends/cuda/card.h"
 #include "ops/backend.h"
 
 namespace nibble::cuda {
@@ -15,6 +16,9 @@ void check(cudaError_t status, const char* caller = __builtin_FUNCTION());
 // Lets a kernel be launched with this much dynamic shared memory. The limit belongs to the whole process, so it only
 // ever rises: another thread may be about to launch with more.
 void allow_shared_bytes(const void* kernel, int bytes);
+
+// Whether the code that this card runs for a kernel can wait for the previous kernel by itself.
+bool can_overlap(const void* kernel);
 
 // Owners of the runtime's handles, which convert to them.
 template <typename Handle, auto kCreate, unsigned kFlags, auto kDestroy>
@@ -45,12 +49,6 @@ class PinnedArray {
 
  private:
   void* data_ = nullptr;
-};
-
-// What the planner knows of a card. The defaults are an H100's.
-struct Card {
-  int multiprocessors = 132;
-  int shared_bytes = 227 * 1024;  // The most that one block may have.
 };
 
 // All of an executor's device memory, handed out from one zeroed allocation. An executor is laid out twice: first in

@@ -1,51 +1,43 @@
-// A cluster of blocks samples one row, whose scores stay in its shared memory. Nothing is sorted: top-k finds its
-// threshold with histograms, and top-p needs none, because it can test the winner of a draw instead.
+// A team of blocks samples one row. Nothing is sorted: top-k finds its threshold with histograms, and top-p needs none,
+// because it can test the winner of a draw instead.
 #include <cooperative_groups.h>
 
 #include <algorithm>
 #include <cfloat>
 #include <cub/block/block_scan.cuh>
-#include <utility>
 
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/ptx/copy.cuh"
+#include "backends/cuda/ptx/kernel_set.cuh"
 #include "backends/cuda/sampler.h"
 #include "backends/cuda/warp.cuh"
-#include "core/error.h"
 
 namespace nibble::cuda {
 namespace {
 
-using Cluster = cooperative_groups::cluster_group;
+using Job = SamplingJob;
+using Row = Job::Row;
 
-// Hopper's largest cluster. Three such blocks share a multiprocessor, so that 16 rows run at once.
+#if NIBBLE_FOR_HOPPER
+// The largest cluster, whose shared memory holds the scores. Three such blocks share a multiprocessor, so that 16 rows
+// run at once.
+using Team = cooperative_groups::cluster_group;
 constexpr int kBlocks = 16;
 constexpr int kThreads = 384;
+#define NIBBLE_TEAM_KERNEL __global__ void __cluster_dims__(kBlocks) __launch_bounds__(kThreads, 3)
+#else
+// One block, whose scores stay in L2.
+struct Team {
+  __device__ static void barrier_arrive() {}
+  __device__ static void barrier_wait() {}
+  __device__ static void sync() { __syncthreads(); }
+  __device__ static auto* map_shared_rank(auto* place, int /*block*/) { return place; }
+};
+constexpr int kBlocks = 1;
+constexpr int kThreads = 1024;
+#define NIBBLE_TEAM_KERNEL __global__ void __launch_bounds__(kThreads, 1)
+#endif
 constexpr int kWarps = kBlocks * kThreads / 32;
-constexpr int kMaxTokens = 512 * 1024;  // 128 KiB of scores to a block.
-constexpr int kRowsPerLaunch = 32;      // More would only queue, and lengthen every launch's parameters.
-
-struct Row {
-  Sampling sampling;
-  const uint32_t* mask;  // Null for a free row.
-  int position;
-  int slot;
-  int likeliest;  // Negative if no likelihoods are wanted.
-  bool last;      // Of its span.
-};
-
-struct Job {
-  const float* logits;
-  int stride;
-  int tokens;
-  const int32_t* page_tables;
-  int pages_per_slot;
-  const int32_t* page_tokens;
-  int32_t* sampled_tokens;
-  int32_t* chosen;
-  Likelihoods* likelihoods;
-  Row rows[kRowsPerLaunch];
-};
 
 NIBBLE_HOST_DEVICE int tokens_per_block(int tokens) { return round_up(ceil_div(tokens, kBlocks), 4); }
 
@@ -70,7 +62,7 @@ struct Candidate {
   }
 };
 
-// Arrays that other blocks touch come in pairs and alternate, so that each use needs only one cluster barrier.
+// Arrays that other blocks touch come in pairs and alternate, so that each use needs only one of the team's barriers.
 struct Shared {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
@@ -82,7 +74,7 @@ struct Shared {
   bool found_exact;
 };
 
-// One thread's part in a row. All threads of the cluster make the same calls and get the same results.
+// One thread's part in a row. All threads of the team make the same calls and get the same results.
 class RowSampler {
  public:
   __device__ RowSampler(const Job& job, Shared& shared, float* scores)
@@ -90,17 +82,17 @@ class RowSampler {
         row_(job.rows[blockIdx.y]),
         rule_(row_.sampling),
         shared_(shared),
-        scores_(scores),
+        scores_(kHopper ? scores : job.scores + int64_t{job.stride} * blockIdx.y),
         first_(blockIdx.x * tokens_per_block(job.tokens)),
         count_(min(tokens_per_block(job.tokens), job.tokens - first_)) {}
 
   __device__ int choose() {
-    Cluster::barrier_arrive();
+    Team::barrier_arrive();
     rule_.penalises() ? load_penalised() : load_logits();
     if (row_.mask) apply_mask();
     const Candidate own = finish_scores(rule_.temperature);
     own_best_ = own.score;
-    Cluster::barrier_wait();  // Every block has started, so its shared memory exists.
+    Team::barrier_wait();  // Every block has started, so its shared memory exists.
 
     const Candidate* warp_bests = exchange(own.best_of_warp());
     best_ = best_of(warp_bests);
@@ -122,11 +114,11 @@ class RowSampler {
 
   // `result` is null for all threads but one.
   __device__ void score(int chosen, Likelihoods* result) {
-    Cluster::barrier_arrive();
+    Team::barrier_arrive();
     load_logits();
     Candidate own = finish_scores(1);
     own_best_ = own.score;
-    Cluster::barrier_wait();
+    Team::barrier_wait();
 
     best_ = best_of(exchange(own.best_of_warp()));
     const float log_mass = logf(masses(INFINITY, -FLT_MAX).y);
@@ -145,31 +137,40 @@ class RowSampler {
  private:
   __device__ const float* logits() const { return job_.logits + int64_t{job_.stride} * blockIdx.y + first_; }
 
-  __device__ void load_logits() {
-    for (int index = threadIdx.x * 4; index < count_; index += kThreads * 4)
+  __device__ void load_four(int index) {
+    if constexpr (kHopper) {
       copy_async(scores_ + index, logits() + index, true);
+    } else {
+      store4(scores_ + index, __ldg(reinterpret_cast<const float4*>(logits() + index)));
+    }
+  }
+
+  __device__ void load_logits() {
+    for (int index = threadIdx.x * 4; index < count_; index += kThreads * 4) load_four(index);
   }
 
   // Logits that no penalty touches are copied as usual. The rest are few, and are gathered in a second pass.
   __device__ void load_penalised() {
-    static_assert(kMaxTokens / kBlocks <= 32 * kThreads * 4);
+    constexpr int kStride = kThreads * 4;
     count_history();
-    uint32_t touched = 0;  // A bit for each of this thread's fours.
-    for (int index = threadIdx.x * 4, bit = 0; index < count_; index += kThreads * 4, ++bit) {
-      const int4 counts = *reinterpret_cast<const int4*>(scores_ + index);
-      if (counts.x | counts.y | counts.z | counts.w) {
-        touched |= 1U << bit;
-      } else {
-        copy_async(scores_ + index, logits() + index, true);
+    for (int start = threadIdx.x * 4; start < count_; start += 32 * kStride) {
+      uint32_t touched = 0;  // A bit for each of this thread's next 32 fours.
+      for (int index = start, bit = 0; index < count_ && bit < 32; index += kStride, ++bit) {
+        const int4 counts = *reinterpret_cast<const int4*>(scores_ + index);
+        if (counts.x | counts.y | counts.z | counts.w) {
+          touched |= 1U << bit;
+        } else {
+          load_four(index);
+        }
       }
-    }
-    for (; touched; touched &= touched - 1) {
-      const int index = (threadIdx.x + (__ffs(touched) - 1) * kThreads) * 4;
-      const int4 counts = *reinterpret_cast<const int4*>(scores_ + index);
-      const float4 four = load4(logits() + index);
-      const auto apply = [&](float logit, int count) { return rule_.penalised(logit, count & 1, count >> 1); };
-      store4(scores_ + index,
-             {apply(four.x, counts.x), apply(four.y, counts.y), apply(four.z, counts.z), apply(four.w, counts.w)});
+      for (; touched; touched &= touched - 1) {
+        const int index = start + (__ffs(touched) - 1) * kStride;
+        const int4 counts = *reinterpret_cast<const int4*>(scores_ + index);
+        const float4 four = load4(logits() + index);
+        const auto apply = [&](float logit, int count) { return rule_.penalised(logit, count & 1, count >> 1); };
+        store4(scores_ + index,
+               {apply(four.x, counts.x), apply(four.y, counts.y), apply(four.z, counts.z), apply(four.w, counts.w)});
+      }
     }
   }
 
@@ -243,20 +244,20 @@ class RowSampler {
     }
   }
 
-  // A cluster barrier must follow, so that the block that holds the score outlives the read.
+  // A barrier of the team must follow, so that the block that holds the score outlives the read.
   __device__ float score_at(int token) const {
     const int share = tokens_per_block(job_.tokens);
-    return *Cluster::map_shared_rank(scores_ + token % share, token / share);
+    return *Team::map_shared_rank(scores_ + token % share, token / share);
   }
 
-  // Takes a value from each warp of the cluster, and returns all of them in order.
+  // Takes a value from each warp of the team, and returns all of them in order.
   template <typename T>
   __device__ const T* exchange(T value) {
     static_assert(sizeof(T) == sizeof(uint2));
     T* results = reinterpret_cast<T*>(shared_.warp_results[exchanges_++ % 2]);
     const int warp = (blockIdx.x * kThreads + threadIdx.x) / 32;
-    if (lane_index() < kBlocks) *Cluster::map_shared_rank(results + warp, lane_index()) = value;
-    Cluster::sync();
+    if (lane_index() < kBlocks) *Team::map_shared_rank(results + warp, lane_index()) = value;
+    Team::sync();
     return results;
   }
 
@@ -286,10 +287,10 @@ class RowSampler {
         const uint32_t key = key_of(score);
         if (key >= low && key <= high) atomicAdd(histogram + ((high - key) >> shift), 1);
       });
-      Cluster::sync();
+      Team::sync();
       int count = 0, above, total;
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) count += *Cluster::map_shared_rank(histogram + threadIdx.x, block);
+      for (int block = 0; block < kBlocks; ++block) count += *Team::map_shared_rank(histogram + threadIdx.x, block);
       Shared::Scan(shared_.scan).ExclusiveSum(count, above, total);
       if (total < wanted) break;  // As a mask may leave.
       if (above < wanted && above + count >= wanted) {
@@ -361,7 +362,7 @@ class RowSampler {
   int exchanges_ = 0;
 };
 
-__global__ void __cluster_dims__(kBlocks) __launch_bounds__(kThreads, 3) sample(const __grid_constant__ Job job) {
+NIBBLE_TEAM_KERNEL sample(const __grid_constant__ Job job) {
   __shared__ Shared shared;
   extern __shared__ __align__(16) float scores[];
   follow_previous_kernel();
@@ -371,7 +372,7 @@ __global__ void __cluster_dims__(kBlocks) __launch_bounds__(kThreads, 3) sample(
   if (const Row& row = job.rows[blockIdx.y]; row.last) job.sampled_tokens[row.slot] = token;
 }
 
-__global__ void __cluster_dims__(kBlocks) __launch_bounds__(kThreads, 3) score(const __grid_constant__ Job job) {
+NIBBLE_TEAM_KERNEL score(const __grid_constant__ Job job) {
   __shared__ Shared shared;
   extern __shared__ __align__(16) float scores[];
   follow_previous_kernel();
@@ -382,51 +383,18 @@ __global__ void __cluster_dims__(kBlocks) __launch_bounds__(kThreads, 3) score(c
 }
 
 void launch(void (*kernel)(Job), const Job& job, int rows, cudaStream_t stream) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-  launch_overlapped(kernel, {dim3(kBlocks, rows), kThreads, tokens_per_block(job.tokens) * 4, stream}, job);
+  if (kHopper) check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  const int shared_bytes = kHopper ? tokens_per_block(job.tokens) * 4 : 0;
+  launch_overlapped(kernel, {dim3(kBlocks, rows), kThreads, shared_bytes, stream}, job);
 }
 
 }  // namespace
 
-Sampler::Sampler(const Sample& op) : tokens_(op.tokens), mask_words_(ceil_div(op.logits.cols, 32)) {
-  if (tokens_ > kMaxTokens) {
-    throw InvalidInput("a vocabulary of {} tokens is more than the {} that the GPU samples from; use --device cpu",
-                       tokens_, kMaxTokens);
-  }
-}
-
-void Sampler::run(const Batch& batch, const BatchView& view, const float* logits, int stride, const Mailbox& mailbox,
-                  cudaStream_t stream) const {
-  Job job{logits,
-          stride,
-          tokens_,
-          view.page_tables,
-          view.pages_per_slot,
-          view.page_tokens,
-          view.sampled_tokens,
-          mailbox.chosen,
-          mailbox.likelihoods};
-  uint32_t* next_mask = mailbox.masks;
-  int rows = 0, remaining = batch.outputs();
-  for (int index = 0; index < view.span_count; ++index) {
-    const Span& span = batch.spans[index];
-    for (int output = 0; output < span.outputs; ++output) {
-      const bool masked = span.masks && span.masks->fill(output, {next_mask, static_cast<size_t>(mask_words_)});
-      job.rows[rows++] = {.sampling = span.sampling,
-                          .mask = masked ? std::exchange(next_mask, next_mask + mask_words_) : nullptr,
-                          .position = view.spans[index].position + span.rows - span.outputs + output,
-                          .slot = view.spans[index].slot,
-                          .likeliest = span.likeliest.value_or(-1),
-                          .last = output == span.outputs - 1};
-      if (--remaining > 0 && rows < kRowsPerLaunch) continue;
-      launch(sample, job, rows, stream);
-      if (std::any_of(job.rows, job.rows + rows, [](const Row& row) { return row.likeliest >= 0; }))
-        launch(score, job, rows, stream);
-      job.logits += int64_t{rows} * stride;
-      job.chosen += rows;
-      job.likelihoods += rows;
-      rows = 0;
-    }
+template <>
+void launch_sampling<kKernelSet>(const Job& job, int rows, cudaStream_t stream) {
+  launch(sample, job, rows, stream);
+  if (std::any_of(job.rows, job.rows + rows, [](const Row& row) { return row.likeliest >= 0; })) {
+    launch(score, job, rows, stream);
   }
 }
 

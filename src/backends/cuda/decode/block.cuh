@@ -17,21 +17,25 @@ constexpr int kWorkers = kWorkerWarps * 32;
 template <int kWidth>
 struct Shared {
   static constexpr int kOperandBytes = kWidth * kTileCols * 2;
-  static constexpr int kOperandSlots = kWidth <= 16 ? 8 : 4;
-  static constexpr int kScratchBytes = PairTable::kBytes + kOperandSlots * kOperandBytes;
-  static constexpr int kTaskSlots = 8;
-  static constexpr int kBookkeepingBytes = 6272;  // Orders and barriers.
-  // All that is left of Hopper's shared memory: the more that streams in while tasks wait for each other, the better.
-  using Stream = decode::Stream<Card{}.shared_bytes - kScratchBytes - kBookkeepingBytes>;
+  // Without Hopper's room, DeltaNet's need decides, and the operand takes what the table leaves of it.
+  static constexpr int kScratchBytes =
+      kHopper ? PairTable::kBytes + (kWidth <= 16 ? 8 : 4) * kOperandBytes : (kWidth == 8 ? 43776 : 57344);
+  static constexpr int kOperandSlots = std::min(kHopper ? 8 : 4, (kScratchBytes - PairTable::kBytes) / kOperandBytes);
+  static constexpr int kTaskSlots = kHopper ? 8 : 4;
 
   struct Order {
     Task task;
     Share share;
   };
 
+  static constexpr int kBookkeepingBytes =
+      round_up(kTaskSlots * (sizeof(Order) + 4 * sizeof(Barrier)), 128) + 512 + 128;
+  // All that is left of shared memory: the more that streams in while tasks wait for each other, the better.
+  using Stream = decode::Stream<kSharedLimit - kScratchBytes - kBookkeepingBytes>;
+
   // Other tasks take these two as scratch.
   alignas(1024) uint8_t table[PairTable::kBytes];
-  uint8_t operands[kOperandSlots][kOperandBytes];
+  uint8_t operands[kScratchBytes - PairTable::kBytes];
 
   Stream stream;  // Whatever depends on no task of this launch: weights and cache pages.
   Order orders[kTaskSlots];
@@ -42,13 +46,13 @@ struct Shared {
   uint32_t entries_read;              // Of the stream, after the latest attention.
 
   __device__ Order& order(uint32_t task) { return orders[task % kTaskSlots]; }
-  __device__ uint8_t* operand(uint32_t entry) { return operands[entry % kOperandSlots]; }
+  __device__ uint8_t* operand(uint32_t entry) { return operands + entry % kOperandSlots * kOperandBytes; }
 };
 
 __device__ inline bool injected(const Launch& launch, Fault fault) { return NIBBLE_FAULTS && launch.fault == fault; }
 
-// The blocks together bring an array, if there is one, into the L2 cache: a task that met it in memory would keep every
-// other block waiting.
+// The blocks' copiers together bring an array, if there is one, into the L2 cache: a task that met it in memory would
+// keep every other block waiting.
 __device__ inline void prefetch_share(const float* values, uint32_t count) {
   constexpr uint32_t kPiece = 512;
   if (!values) return;

@@ -316,7 +316,7 @@ __device__ __forceinline__ void run_deltanet(Worker<kWidth>& worker, const Recur
   if (caught_up) worker.shared.inputs_ready.wait(worker.task - 1);
   for (uint32_t item = ahead ? last_first() : blockIdx.x; item < batch.span_count * heads; item += gridDim.x) {
     const SpanView& span = batch.spans[item / heads];
-    if (batch.span_count > 1 && thread_index() == 0) prefetch_head(task.op, batch, item + gridDim.x);
+    if (batch.span_count > 1 && thread_index() < kCopiers) prefetch_head(task.op, batch, item + gridDim.x);
     worker.sync();
     if (ahead || (!caught_up && span.folded < chunk_start(span))) {
       auto& journal = worker.template scratch<DeltaNetView::Journal>();

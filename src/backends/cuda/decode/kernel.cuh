@@ -1,7 +1,8 @@
 // The decode kernel: one persistent block on each multiprocessor runs a whole pass. Sixteen warps compute, and four
-// threads serve them. One fetches the tasks. One streams weights and cache pages, and runs as far ahead as shared
-// memory allows, through the waits between tasks. One listens for the other blocks, and then brings a product's
-// operand. One, with its warp, clears buffers and announces finished tasks, so that no worker waits for a fence.
+// serve them, on Hopper mostly with one thread each. One fetches the tasks. One streams weights and cache pages, and
+// runs as far ahead as shared memory allows, through the waits between tasks. One listens for the other blocks, and
+// then brings a product's operand. One clears buffers and announces finished tasks, so that no worker waits for a
+// fence.
 #pragma once
 
 #include "backends/cuda/decode/attention.cuh"
@@ -18,7 +19,7 @@ __device__ inline bool is_express(const Task& task) {
   return task.kind == Task::Kind::kProduct && task.product.own.express;
 }
 
-// This thread is also the watchdog: whichever wait in a task cannot finish, that task's order is never released.
+// This server is also the watchdog: whichever wait in a task cannot finish, that task's order is never released.
 template <int kWidth>
 __device__ __forceinline__ void fetch_orders(const Launch& launch, Shared<kWidth>& shared) {
   constexpr int kSlots = Shared<kWidth>::kTaskSlots;
@@ -26,9 +27,8 @@ __device__ __forceinline__ void fetch_orders(const Launch& launch, Shared<kWidth
     if (index >= kSlots) shared.order_released.wait_or_fail(index - kSlots);
     if (index >= launch.task_count) continue;
     auto& order = shared.order(index);
-    shared.order_landed[index].arrive_expecting(sizeof order);
-    bulk_copy(&order.task, launch.tasks + index, sizeof(Task), shared.order_landed[index]);
-    bulk_copy(&order.share, launch.shares + index * gridDim.x + blockIdx.x, sizeof(Share), shared.order_landed[index]);
+    fetch(shared.order_landed[index], Transfer{&order.task, launch.tasks + index, sizeof(Task)},
+          Transfer{&order.share, launch.shares + index * gridDim.x + blockIdx.x, sizeof(Share)});
   }
 }
 
@@ -38,6 +38,7 @@ __device__ __forceinline__ void serve(const Launch& launch, Shared<kWidth>& shar
   for (uint32_t index = 0; index < launch.task_count; ++index) {
     shared.order_landed.wait(index);
     visit(index, shared.order(index).task, shared.order(index).share);
+    if constexpr (!kHopper) __syncwarp();
     if (lane_index() == 0) shared.order_released[index].arrive();
   }
 }
@@ -55,7 +56,7 @@ __device__ __forceinline__ void stream_ahead(const Launch& launch, Shared<kWidth
     if (task.kind == Task::Kind::kProduct) {
       shared.order_landed.wait(index + 1);  // A product is never the last task.
       prefetch_task(launch, shared.order(index + 1).task);
-      stream_weights(task.product, share, stream);
+      stream_weights<kWidth>(task.product, share, stream);
     }
     if (task.kind == Task::Kind::kAttend) {
       stream_pages(task.attend, launch.batch, stream, [&] { shared.inputs_ready.wait(index); });
@@ -71,7 +72,7 @@ __device__ __forceinline__ void listen(const Launch& launch, Shared<kWidth>& sha
     const auto wait_for_inputs = [&] {
       while (announced && load_acquire(launch.arrivals + index - 1) != launch.complete) {
       }
-      shared.inputs_ready[index].arrive();
+      shared.inputs_ready[index].arrive_for_copiers();
     };
     if (task.kind == Task::Kind::kProduct) {
       stream_operand(launch, task.product, share, shared, entry, wait_for_inputs);
@@ -119,7 +120,7 @@ __device__ __forceinline__ void work(const Launch& launch, Shared<kWidth>& share
   }
 }
 
-template <int kWidth>
+template <KernelSet, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1) run_tasks(const __grid_constant__ Launch launch) {
   extern __shared__ __align__(1024) uint8_t storage[];
   auto& shared = *reinterpret_cast<Shared<kWidth>*>(storage);
@@ -140,24 +141,24 @@ __global__ void __launch_bounds__(kThreads, 1) run_tasks(const __grid_constant__
   } else {
     shrink_registers<32>();
     const int server = threadIdx.x - kWorkers;
-    if (server == 0) fetch_orders(launch, shared);
-    if (server == 32) stream_ahead(launch, shared);
-    if (server == 64) listen(launch, shared);
+    const auto copies_for = [&](int warp) { return static_cast<unsigned>(server - 32 * warp) < kCopiers; };
+    if (copies_for(0)) fetch_orders(launch, shared);
+    if (copies_for(1)) stream_ahead(launch, shared);
+    if (copies_for(2)) listen(launch, shared);
     if (server >= 96) announce(launch, shared);
+    finish_fetching();
   }
 }
 
-template <int kWidth>
+template <KernelSet kSet, int kWidth>
 void launch_tasks(const Launch& launch, const Card& card, cudaStream_t stream) {
   constexpr int kSharedBytes = sizeof(Shared<kWidth>);
-  static_assert(kSharedBytes <= Card{}.shared_bytes);
-  static const cudaError_t allowed =
-      cudaFuncSetAttribute(run_tasks<kWidth>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
-  check(allowed);
+  static_assert(kSet == kKernelSet && kSharedBytes <= kSharedLimit);
+  const auto* kernel = reinterpret_cast<const void*>(run_tasks<kSet, kWidth>);
+  allow_shared_bytes(kernel, kSharedBytes);
   // Cooperative, because the blocks wait for each other and so must all be resident.
   void* arguments[] = {const_cast<Launch*>(&launch)};
-  check(
-      cudaLaunchCooperativeKernel(run_tasks<kWidth>, card.multiprocessors, kThreads, arguments, kSharedBytes, stream));
+  check(cudaLaunchCooperativeKernel(kernel, card.multiprocessors, kThreads, arguments, kSharedBytes, stream));
 }
 
 }  // namespace nibble::cuda::decode

@@ -1,4 +1,4 @@
-// How a product's operand reaches shared memory, a stage at a time. Bulk copies bring it once the task before has
+// How a product's operand reaches shared memory, a stage at a time. The copiers bring it once the task before has
 // been announced. Of an express product the workers fetch the first stages themselves, as soon as they are written,
 // and the announcement arrives while they multiply those.
 #pragma once
@@ -32,9 +32,8 @@ __device__ __forceinline__ void stream_operand(const Launch& launch, const Produ
 #pragma unroll 1
   for (entry += skipped; entry != end; ++entry) {
     if (entry >= kSlots) shared.stream.released.wait(entry - kSlots);
-    shared.stream.operand_landed[entry].arrive_expecting(kBytes);
-    bulk_copy(shared.operand(entry), operand + read_step(launch, product, step) * kBytes, kBytes,
-              shared.stream.operand_landed[entry]);
+    fetch(shared.stream.operand_landed[entry],
+          Transfer{shared.operand(entry), operand + read_step(launch, product, step) * kBytes, kBytes});
     if (++step == steps) step = 0;
   }
 }
@@ -44,7 +43,7 @@ template <int kWidth>
 __device__ __forceinline__ int fetch_express_operand(Worker<kWidth>& worker, const Product& product,
                                                      const Share& share) {
   constexpr int kBytes = Shared<kWidth>::kOperandBytes, kPieces = kBytes / (128 * 16);
-  constexpr int kStages = Shared<kWidth>::kOperandSlots / 4;
+  constexpr int kStages = ceil_div(Shared<kWidth>::kOperandSlots, 4);
   const int stages = express_stages<kWidth>(product, share), first = worker.warp() / 4;
   if (first >= stages) return stages;
   const uint32_t offset = thread_index() % 128 * 16;

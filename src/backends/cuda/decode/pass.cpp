@@ -4,6 +4,7 @@
 
 #include "backends/cuda/decode/routes.h"
 #include "backends/cuda/embed.h"
+#include "backends/cuda/kernel_sets.h"
 #include "core/faults.h"
 
 namespace nibble::cuda::decode {
@@ -72,10 +73,12 @@ void Pass::run(int op, const Call& call) const {
 
 void Pass::run(Run& step, const Call& call) const {
   const int width = kernel_width(call.rows, resources_.options);
-  const auto launch_kernel = width == 8    ? launch_tasks<8>
-                             : width == 16 ? launch_tasks<16>
-                             : width == 32 ? launch_tasks<32>
-                                           : launch_tasks<64>;
+  const auto launch_kernel = visit_kernels(resources_.card, [&]<KernelSet kSet>() {
+    return width == 8    ? launch_tasks<kSet, 8>
+           : width == 16 ? launch_tasks<kSet, 16>
+           : width == 32 ? launch_tasks<kSet, 32>
+                         : launch_tasks<kSet, 64>;
+  });
   Tasks& tasks = width <= kMaxExpressWidth ? step.narrow : step.wide;
   Launch& launch = tasks.launch;
   launch.batch = call.view;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backends/cuda/decode/operand.cuh"
-#include "backends/cuda/ptx/wgmma.cuh"
+#include "backends/cuda/ptx/shared_rows.cuh"
 #include "backends/cuda/weights/tile.cuh"
 
 namespace nibble::cuda::decode {
@@ -17,6 +17,10 @@ struct Run {
   bool starts_share;
   bool starts_segment;  // As far as this block is concerned.
   int ply;
+
+  __device__ const uint8_t* first_stage() const {
+    return segment.matrix.tiles + segment.matrix.stage_offset(band, first_step);
+  }
 };
 
 __device__ __forceinline__ void for_each_run(const Product& product, const Share& share, auto&& visit) {
@@ -32,54 +36,57 @@ __device__ __forceinline__ void for_each_run(const Product& product, const Share
   }
 }
 
+template <int kWidth>
+__device__ int streamed_bytes(const Run& run) {
+  const PackedMatrix& matrix = run.segment.matrix;
+  return Shared<kWidth>::Stream::carries(matrix.tile_bytes) ? matrix.stage_bytes(run.band) : 0;
+}
+
+template <int kWidth>
 __device__ __forceinline__ void stream_weights(const Product& product, const Share& share, auto& stream) {
   for_each_run(product, share, [&](const Run& run) {
-    const uint8_t* stage = run.segment.matrix.tiles + run.segment.matrix.stage_offset(run.band, run.first_step);
-    const int bytes = run.segment.matrix.stage_bytes(run.band);
+    const uint8_t* stage = run.first_stage();
+    const int bytes = streamed_bytes<kWidth>(run);
     for (int step = 0; step < run.steps; ++step, stage += bytes) stream.push(stage, bytes, Reuse::kNone, true);
   });
 }
 
-__device__ __forceinline__ void fill_table(const PackedMatrix& matrix, void* table) {
-  const auto fill = [&]<typename Tile>() {
-    if constexpr (LooksUp<typename Tile::Codes>)
-      PairTable::fill<typename Tile::Codes>(table, matrix, thread_index(), kWorkers);
-  };
-  visit_tile(matrix.format, fill, TileFormats{});
-}
-
 // A warpgroup has one stage in hand at a time; the other three fill the gaps. Shared memory's bandwidth is the limit.
 template <typename Tile, int kWidth>
-__device__ __forceinline__ void multiply_run(Worker<kWidth>& worker, int stage_bytes, int steps,
+__device__ __forceinline__ void multiply_run(Worker<kWidth>& worker, const Run& run, int stage_bytes,
                                              float (&sums)[kWidth / 2]) {
-  constexpr int kBatch = 4;  // Slices in a wgmma group: the first half multiplies while the second decodes.
+  constexpr bool kStreamed = Shared<kWidth>::Stream::carries(Tile::kBytes);
   Shared<kWidth>& shared = worker.shared;
   const PairTable table(shared.table);
   const uint32_t thread = held_thread_index(), tile_offset = thread / 32 * Tile::kBytes;
-  const uint64_t operands = __shfl_sync(kAllLanes, swizzled_descriptor(shared.operands), 0);  // Or it is recomputed.
+  const SharedRows<kWidth> operands(shared.operands);
+  const uint8_t* stage = kStreamed ? nullptr : run.first_stage();
 #pragma unroll 1
-  for (const uint32_t end = worker.stream.entry() + steps; worker.stream.entry() != end;) {
+  for (const uint32_t end = worker.stream.entry() + run.steps; worker.stream.entry() != end;) {
     Tile tile;
-    tile.load(worker.stream.acquire(stage_bytes) + tile_offset, thread % 32);
-    const uint64_t operand =
-        operands + worker.stream.entry() % Shared<kWidth>::kOperandSlots * (Shared<kWidth>::kOperandBytes / 16);
-    uint32_t fragments[kTileSlices][4];
-#pragma unroll
-    for (int first = 0; first < kTileSlices; first += kBatch) {
-#pragma unroll
-      for (int slice = first; slice < first + kBatch; ++slice) {
-        tile.decode(slice, table, fragments[slice]);
-        pin(fragments[slice]);
-      }
-      if (first == 0) worker.stream.wait_for_operand();
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int slice = first; slice < first + kBatch; ++slice) {
-        wgmma_bf16<kWidth>(sums, fragments[slice], operand + swizzled_offset(kWidth, 0, slice * 16) / 16);
-      }
-      cute::warpgroup_commit_batch();
+    if constexpr (kStreamed) {
+      tile.load(worker.stream.acquire(stage_bytes) + tile_offset, thread % 32);
+    } else {
+      __builtin_assume(__isGlobal(stage));
+      tile.load(stage + tile_offset, thread % 32);
+      stage += run.segment.matrix.stage_bytes(run.band);
+      worker.stream.acquire(0);
     }
-    cute::warpgroup_wait<0>();
+    const uint32_t operand = worker.stream.entry() % Shared<kWidth>::kOperandSlots * Shared<kWidth>::kOperandBytes;
+    uint32_t fragments[kTileSlices / kSlabSlices][kSlabSlices][4];
+#pragma unroll
+    for (int slab = 0; slab < kTileSlices / kSlabSlices; ++slab) {  // The first multiplies while the second decodes.
+#pragma unroll
+      for (int slice = 0; slice < kSlabSlices; ++slice) {
+        tile.decode(slab * kSlabSlices + slice, table, fragments[slab][slice]);
+        pin(fragments[slab][slice]);
+      }
+      if (slab == 0) worker.stream.wait_for_operand();
+      begin_group();
+      operands.multiply(sums, fragments[slab], operand, slab);
+      end_group();
+    }
+    await_groups();
     pin(sums);
     worker.stream.release();
   }
@@ -131,10 +138,10 @@ __device__ __forceinline__ void run_product(Worker<kWidth>& worker, const Produc
   for_each_run(product, share, [&](const Run& run) {
     const PackedMatrix& matrix = run.segment.matrix;
     const bool has_tile = worker.warp() < matrix.band_tiles(run.band);
-    const int stage_bytes = matrix.stage_bytes(run.band);
+    const int stage_bytes = streamed_bytes<kWidth>(run);
     if (run.starts_segment) {
       worker.sync();
-      fill_table(matrix, worker.shared.table);
+      fill_table(worker.shared.table, matrix, thread_index(), kWorkers);
       const int express_stages = run.starts_share ? fetch_express_operand(worker, product, share) : 0;
       worker.sync();
       if (thread_index() < express_stages)
@@ -143,8 +150,7 @@ __device__ __forceinline__ void run_product(Worker<kWidth>& worker, const Produc
     float sums[kWidth / 2] = {};
     if (has_tile)
       visit_tile(
-          matrix.format, [&]<typename Tile>() { multiply_run<Tile>(worker, stage_bytes, run.steps, sums); },
-          TileFormats{});
+          matrix.format, [&]<typename Tile>() { multiply_run<Tile>(worker, run, stage_bytes, sums); }, TileFormats{});
     if (!has_tile) return skip_run(worker, stage_bytes, run.steps);
     if (injected(worker.launch, Fault::kWidthDependentSum) && kWidth > 8) {
       for (float& sum : sums) sum *= 1 + 0x1p-22F;

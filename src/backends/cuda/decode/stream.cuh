@@ -1,9 +1,10 @@
-// A queue in shared memory that one thread fills with bulk copies and whole warps drain, in order. Entries have any
+// A queue in shared memory that one group of copiers fills and whole warps drain, in order. Entries have any
 // size up to the capacity; one that would cross the end starts at the beginning instead. Each thread keeps its
 // own place in the queue.
 #pragma once
 
-#include "backends/cuda/ptx/copy.cuh"
+#include "backends/cuda/ptx/bulk.cuh"
+#include "backends/cuda/weights/packed.h"
 #include "core/math.h"
 
 namespace nibble::cuda::decode {
@@ -30,6 +31,11 @@ struct Stream {
   Barriers<kSlots> operand_landed;  // A stage of weights has its part of the operand, which comes from elsewhere.
   Barriers<kSlots> released;
   uint32_t taken[kSlots];  // Bytes that each entry keeps from others, with those it skipped.
+
+  // Workers read larger weights from global memory themselves, and their entries are empty.
+  __device__ static constexpr bool carries(int tile_bytes) {
+    return kHopper || 2 * kBandTiles * tile_bytes <= kCapacity;
+  }
 
   __device__ void init(int reading_warps) { landed.init(1), operand_landed.init(1), released.init(reading_warps); }
 
@@ -62,6 +68,7 @@ struct Stream {
     __device__ void push(const void* global, uint32_t bytes, Reuse reuse, bool has_operand) {
       uint32_t needed = round_up(bytes, 128);
       if (end_ + bytes > kCapacity) needed = min(needed + kCapacity - end_, kCapacity), end_ = 0;
+      if (!kHopper && free_ < needed) prefetch(global, bytes);  // A short queue goes on in L2.
       for (; free_ < needed || entry_ - oldest_ == kSlots; ++oldest_) {
         stream_.released.wait(oldest_);
         free_ += stream_.taken[oldest_ % kSlots];
@@ -70,9 +77,8 @@ struct Stream {
       // This much in flight keeps an H100's memory busy. More only lengthens its queues, and every hand-over with them.
       const uint32_t in_flight = bytes > 12 * 1024 ? 2 : 4;
       if (entry_ >= in_flight) stream_.landed.wait(entry_ - in_flight);
-      stream_.landed[entry_].arrive_expecting(bytes);
-      bulk_copy(stream_.data + end_, global, bytes, stream_.landed[entry_], reuse);
-      if (!has_operand) stream_.operand_landed[entry_].arrive();
+      fetch(stream_.landed[entry_], Transfer{stream_.data + end_, global, bytes, reuse});
+      if (!has_operand) stream_.operand_landed[entry_].arrive_for_copiers();
       end_ += round_up(bytes, 128);
       ++entry_;
     }

@@ -137,7 +137,7 @@ struct Launch {
 };
 
 // Enqueues the kernel for batches of up to kWidth rows, which is 8, 16, 32 or 64.
-template <int kWidth>
+template <KernelSet kSet, int kWidth>
 void launch_tasks(const Launch& launch, const Card& card, cudaStream_t stream);
 
 // Applies the journals of a batch's spans to these operators, as a prompt needs.

@@ -1,3 +1,5 @@
 #include "backends/cuda/decode/kernel.cuh"
 
-template void nibble::cuda::decode::launch_tasks<16>(const Launch&, const Card&, cudaStream_t);
+namespace nibble::cuda::decode {
+template void launch_tasks<kKernelSet, 16>(const Launch&, const Card&, cudaStream_t);
+}

@@ -2,7 +2,7 @@
 //
 // The queries that share a KV head are packed token after token, head after head, and cut into bundles of 128. A block
 // serves a bundle: two warpgroups take 64 queries each, and a third brings in the pages. A batch that would leave half
-// of the card idle has bundles of 64 instead.
+// of the card idle has bundles of 64 instead, and so have the portable kernels, for want of registers.
 //
 // Keys are cut into segments at absolute positions. Each segment is summed from nothing, and the results are folded
 // from left to right through scratch memory. So the bits are the same whether one block walks all segments of a bundle
@@ -19,8 +19,10 @@
 namespace nibble::cuda {
 namespace {
 
-constexpr int kBundleRows = 2 * kTileRows;
+constexpr int kBundleTiles = kHopper ? 2 : 1;
+constexpr int kBundleRows = kBundleTiles * kTileRows;
 constexpr int kBundleWarps = kBundleRows / 16;
+constexpr int kThreads = (kBundleTiles + 1) * kWarpgroup;
 constexpr int kSegmentPages = 128;  // Long enough that a fold costs a few percent of a segment.
 constexpr int kMostSmallBundles = Card{}.multiprocessors;
 constexpr int kPreparingWarps = 8;
@@ -123,7 +125,7 @@ struct Work {
 // The key tiles or the value tiles on their way through shared memory. Page p uses stage p mod kStages.
 template <int kSize>
 struct Ring {
-  static constexpr int kStages = kSize == 256 ? 2 : 4;
+  static constexpr int kStages = kHopper ? std::min(4, 512 / kSize) : 256 / kSize;
   static constexpr int kFillers = 64;  // Threads.
   static_assert(kSegmentPages % (2 * kStages) == 0, "every segment must start on an even phase of stage 0");
 
@@ -146,9 +148,9 @@ struct Shared {
   static constexpr int kStages = Ring<kSize>::kStages;
   static constexpr int kKeys = 0, kValues = 1;
 
-  HalfTile<kSize> queries[2];  // At the end, the outputs.
+  HalfTile<kSize> queries[kBundleTiles];  // At the end, the outputs.
   HalfTile<kSize> tiles[2][kStages];
-  uint8_t staging[2][kPageTokens * (kSize + 2)];  // An 8-bit tile before it is widened.
+  uint8_t staging[2][kHopper ? kPageTokens * (kSize + 2) : 16];  // An 8-bit tile before it is widened.
   Ring<kSize> rings[2];
   Barrier queries_full;
 };
@@ -160,7 +162,21 @@ __device__ uint4 widen_eight(uint32_t low, uint32_t high, __half2 scale) {
           widen(high, kSecond, scale)};
 }
 
-// Two warps keep the ring of keys or of values full.
+// A thread takes a row, so the swizzles keep both its loads and its stores clear of its neighbours' banks.
+template <int kSize>
+__device__ __forceinline__ void widen_row(const AttentionView& op, const uint8_t* bytes, int row,
+                                          HalfTile<kSize>& tile) {
+  const __half2 scale = __half2half2(reinterpret_cast<const __half*>(bytes + kPageTokens * kSize)[row]);
+#pragma unroll(kHopper ? 2 : kSize / 16)
+  for (int col = 0; col < kSize; col += 16) {
+    const auto* place = reinterpret_cast<const uint4*>(bytes + op.byte_offset(row, col));
+    const uint4 sixteen = kHopper ? *place : __ldg(place);
+    tile.template at<uint4>(row, col) = widen_eight(sixteen.x, sixteen.y, scale);
+    tile.template at<uint4>(row, col + 8) = widen_eight(sixteen.z, sixteen.w, scale);
+  }
+}
+
+// Two warps keep the ring of keys or of values full. Only Hopper has room to stage an 8-bit tile.
 template <int kSize>
 __device__ void fill_ring(const Job& job, const Work& work, Shared<kSize>& shared, int side) {
   constexpr int kFillers = Ring<kSize>::kFillers, kStages = Ring<kSize>::kStages;
@@ -171,37 +187,31 @@ __device__ void fill_ring(const Job& job, const Work& work, Shared<kSize>& share
     return op.key_tile(job.batch.page(work.span, page * kPageTokens), work.kv_head) + side * op.tile_bytes();
   };
   const auto copy = [&](void* target, const uint8_t* tile, Barrier& barrier) {
-    barrier.arrive_expecting(op.tile_bytes());
-    bulk_copy(target, tile, op.tile_bytes(), barrier);
+    fetch(barrier, Transfer{target, tile, static_cast<uint32_t>(op.tile_bytes())});
   };
   if (op.kv_bits != 8) {
-    if (thread != 0) return;
+    if (thread >= kCopiers) return;
     for (unsigned page = work.first_page; page < work.end_page; ++page) {
       const uint8_t* tile = source(page);
+      if constexpr (!kHopper) prefetch(tile, op.tile_bytes());
       ring.await_room(page);
       copy(&shared.tiles[side][page % kStages], tile, ring.full[page % kStages]);
     }
     return;
   }
-  const uint8_t* staging = shared.staging[side];
-  if (thread == 0) copy(shared.staging[side], source(work.first_page), ring.staged);
+  if (kHopper && thread == 0) copy(shared.staging[side], source(work.first_page), ring.staged);
   for (unsigned page = work.first_page; page < work.end_page; ++page) {
+    const uint8_t* bytes = kHopper ? shared.staging[side] : source(page);
     const uint8_t* next = source(min(page + 1, work.end_page - 1));
-    ring.staged.wait(page);
+    kHopper ? ring.staged.wait(page) : prefetch(next, op.tile_bytes());
     ring.await_room(page);
-    HalfTile<kSize>& tile = shared.tiles[side][page % kStages];
-    // A thread takes a row, so the swizzles keep both its loads and its stores clear of its neighbours' banks.
-    const __half2 scale = __half2half2(reinterpret_cast<const __half*>(staging + kPageTokens * kSize)[thread]);
-#pragma unroll 2
-    for (int col = 0; col < kSize; col += 16) {
-      const uint4 bytes = *reinterpret_cast<const uint4*>(staging + op.byte_offset(thread, col));
-      tile.template at<uint4>(thread, col) = widen_eight(bytes.x, bytes.y, scale);
-      tile.template at<uint4>(thread, col + 8) = widen_eight(bytes.z, bytes.w, scale);
-    }
+    widen_row(op, bytes, thread, shared.tiles[side][page % kStages]);
     fence_async_shared();
     ring.full[page % kStages].arrive_for_warp();
-    sync_threads(1 + side, kFillers);
-    if (thread == 0 && page + 1 < work.end_page) copy(shared.staging[side], next, ring.staged);
+    if constexpr (kHopper) {
+      sync_threads(1 + side, kFillers);
+      if (thread == 0 && page + 1 < work.end_page) copy(shared.staging[side], next, ring.staged);
+    }
   }
 }
 
@@ -263,7 +273,7 @@ class Attender {
   __device__ int packed(int row) const { return work_.first_packed + half_ * kTileRows + row; }
   __device__ int position(int row) const { return work_.span.position + packed(row) / job_.op.group(); }
 
-  // A page's softmax overlaps the product of the previous page's weights and values.
+  // On Hopper, a page's softmax overlaps the product of the previous page's weights and values.
   __device__ __forceinline__ void sum_segment(int first_page, int end_page) {
     const int first_masked = (position(0) + 1) / kPageTokens;
     Sums<kPageTokens> scores;
@@ -277,29 +287,42 @@ class Attender {
       await_products(sums_);
       shared_.rings[kValues].release(page);
     };
-    held_.load(shared_.queries[half_]);
-    softmax_ = {};
-    sums_.clear();
-    start_scores(scores, first_page);
-    await_products(scores);
-    weigh(first_page);
-    weights.pack(scores);
-    for (int page = first_page + 1; page < end_page; ++page) {
-      start_scores(scores, page);
-      start_values(weights, page - 1);
-      await_products<1>(scores);
-      const float2 factors = weigh(page);
-      // This wait has already succeeded. Its branch stops the assembler from moving the next one above the softmax.
-      pin(scores.values);
-      shared_.rings[kValues].await(page - 1);
-      await_values(page - 1);
-      weights.pack(scores);
+    const auto rescale = [&](float2 factors) {
       if (__any_sync(kAllLanes, factors.x != 1 || factors.y != 1)) {
         sums_.update([&](float2 pair, int index) { return pair * (index % 2 ? factors.y : factors.x); });
       }
+    };
+    held_.load(shared_.queries[half_]);
+    softmax_ = {};
+    sums_.clear();
+    if constexpr (kHopper) {
+      start_scores(scores, first_page);
+      await_products(scores);
+      weigh(first_page);
+      weights.pack(scores);
+      for (int page = first_page + 1; page < end_page; ++page) {
+        start_scores(scores, page);
+        start_values(weights, page - 1);
+        await_products<1>(scores);
+        const float2 factors = weigh(page);
+        // This wait has already succeeded. Its branch stops the assembler from moving the next one above the softmax.
+        pin(scores.values);
+        shared_.rings[kValues].await(page - 1);
+        await_values(page - 1);
+        weights.pack(scores);
+        rescale(factors);
+      }
+      start_values(weights, end_page - 1);
+      await_values(end_page - 1);
+    } else {
+      for (int page = first_page; page < end_page; ++page) {
+        start_scores(scores, page);
+        rescale(weigh(page));
+        weights.pack(scores);
+        start_values(weights, page);
+        await_values(page);
+      }
     }
-    start_values(weights, end_page - 1);
-    await_values(end_page - 1);
   }
 
   __device__ __forceinline__ void start_scores(Sums<kPageTokens>& scores, unsigned page) {
@@ -426,7 +449,7 @@ class Attender {
 };
 
 template <int kSize>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1) attend(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Job job) {
   auto& shared = dynamic_shared<Shared<kSize>>();
   const Work work(job);
   if (threadIdx.x == 0) {
@@ -443,20 +466,20 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) attend(const __grid_constan
     if (warp < work.warps) Attender<kSize>(job, work, shared, warp / 4).run();
   } else {
     shrink_registers<24>();
-    if (threadIdx.x == 2 * kWarpgroup) {
-      const int bytes = work.warps / 4 * sizeof(HalfTile<kSize>);
-      shared.queries_full.arrive_expecting(bytes);
-      bulk_copy(shared.queries, job.queries(work.bundle), bytes, shared.queries_full);
+    if (threadIdx.x - kBundleWarps * 32 < kCopiers) {
+      const uint32_t bytes = work.warps / 4 * sizeof(HalfTile<kSize>);
+      fetch(shared.queries_full, Transfer{shared.queries, job.queries(work.bundle), bytes});
     }
     fill_ring(job, work, shared, warp / 2 % 2);
+    finish_fetching();
   }
 }
 
 template <int kSize>
 void launch_attend(const Job& job) {
-  static_assert(sizeof(Shared<kSize>) <= Card{}.shared_bytes);
+  static_assert(sizeof(Shared<kSize>) <= kSharedLimit);
   const dim3 blocks(job.bundles, job.splits);
-  launch_overlapped(attend<kSize>, {blocks, 3 * kWarpgroup, sizeof(Shared<kSize>), job.call.stream}, job);
+  launch_overlapped(attend<kSize>, {blocks, kThreads, sizeof(Shared<kSize>), job.call.stream}, job);
 }
 
 // Chooses how the work is spread, which never changes a result.
@@ -469,7 +492,7 @@ Job plan_job(const AttentionView& op, const BatchView& batch, const MixerCall& c
     small_bundles += bundles_of(op, span.rows, 1);
   }
   const int segments = ceil_div(pages, kSegmentPages);
-  Job job{op, batch, call, small_bundles * segments <= std::min(cores, kMostSmallBundles) ? 1 : 2};
+  Job job{op, batch, call, small_bundles * segments <= std::min(cores, kMostSmallBundles) ? 1 : kBundleTiles};
 
   int64_t visits = 0;  // Of a page by a bundle.
   for (const SpanView& span : spans) {
@@ -485,18 +508,21 @@ Job plan_job(const AttentionView& op, const BatchView& batch, const MixerCall& c
 
 }  // namespace
 
-int64_t prompt_scratch_bytes(const AttentionView& op, const Limits& limits) {
+template <>
+int64_t PromptMixer<kKernelSet, AttentionView>::scratch_bytes(const AttentionView& op, const Limits& limits) {
   const int spans = std::min({limits.slots, limits.prompt_rows, kMaxSpans});
   const auto most = [&](int tiles) {
     return bundles_of(op, limits.prompt_rows, tiles) + std::max(spans - 1, 0) * op.kv_heads;
   };
-  const int64_t bundles = round_up(std::max(most(2), std::min(most(1), kMostSmallBundles)), 4);
+  const int64_t bundles = round_up(std::max(most(kBundleTiles), std::min(most(1), kMostSmallBundles)), 4);
   const bool folds = limits.context > kSegmentPages * kPageTokens;
   return bundles * (BundleBytes::queries(op.padded_size) + BundleBytes::kProgress +
                     (folds ? BundleBytes::folded(op.padded_size) : 0));
 }
 
-void run_prompt(const AttentionView& op, const BatchView& batch, const MixerCall& call) {
+template <>
+void PromptMixer<kKernelSet, AttentionView>::run(const AttentionView& op, const BatchView& batch,
+                                                 const MixerCall& call) {
   const Job job = op.heads > 0 ? plan_job(op, batch, call) : Job{op, batch, call, 1};
   const dim3 heads(batch.rows, ceil_div(op.heads + 2 * op.kv_heads, kPreparingWarps));
   launch_overlapped(prepare_heads, {heads, kPreparingWarps * 32, 0, call.stream}, job);

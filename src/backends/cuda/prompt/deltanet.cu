@@ -160,9 +160,10 @@ class Solver {
       fence_async_shared();
     }
     follow_previous_kernel();
-    if (threadIdx.x == 32) {
-      shared_.full.arrive_expecting(sizeof(KeyChunk));
-      bulk_copy(&shared_.inputs, &job_.key_chunk(blockIdx.y, head_ % op_.key_heads), sizeof(KeyChunk), shared_.full);
+    if constexpr (!kHopper) __syncwarp();
+    if (threadIdx.x - 32 < kCopiers) {
+      fetch(shared_.full,
+            Transfer{&shared_.inputs, &job_.key_chunk(blockIdx.y, head_ % op_.key_heads), sizeof(KeyChunk)});
     }
     __syncthreads();
     shared_.full.wait(0);
@@ -290,11 +291,15 @@ __global__ void __launch_bounds__(kWarpgroup, 4) solve_chunks(const __grid_const
 }
 
 // The third kernel: a block for each span and value head. Two warpgroups hold 64 rows of the state each, and work on
-// the transposes of U and O, whose rows are then their own. Two more finish the outputs and fetch the chunks.
+// the transposes of U and O, whose rows are then their own. The others finish the outputs and fetch the chunks.
 class Walker {
  public:
-  static constexpr int kStages = 3;         // One loading, one in the products and one being finished.
-  static constexpr int kWarps = kRowWarps;  // Of each role.
+  // On Hopper, one is loading, one in the products and one being finished.
+  static constexpr int kStages = kHopper ? 3 : 1;
+  static constexpr int kWarps = 8;  // That hold the state.
+  // Where the roles cannot trade registers, more threads would leave each too few.
+  static constexpr int kFinishingWarps = kHopper ? 8 : 4;
+  static constexpr int kThreads = (kWarps + kFinishingWarps) * 32;
 
   struct Shared {
     KeyChunk keys[kStages];
@@ -330,15 +335,16 @@ class Walker {
     for (int pair = 0; pair < kSize / 4; ++pair) *place(pair) = state.pair(pair);
   }
 
-  // The gated norm. A warp takes eight positions, four values to a lane.
+  // The gated norm. A warp takes several positions, four values to a lane.
   __device__ __forceinline__ void finish_outputs(int warp) {
-    const bool fetches = warp == 0 && lane_index() == 0;
+    constexpr int kRows = kChunk / kFinishingWarps, kRowLanes = 32 / kRows;
+    const bool fetches = warp == 0 && lane_index() < kCopiers;
     int first_chunk = 0;
     for (int index = 0; index < blockIdx.y; ++index) first_chunk += chunks_of(job_.batch.spans[index]);
     follow_previous_kernel();
 #pragma unroll 1
-    for (int chunk = 0; chunk < kStages && fetches; ++chunk) fetch(first_chunk, chunk);
-    save_history(kWarps - 1 - warp);
+    for (int chunk = 0; chunk < kStages && fetches; ++chunk) fetch_chunk(first_chunk, chunk);
+    save_history(kFinishingWarps - 1 - warp);
 
     const int col = 4 * lane_index();
     const bool active = col < op_.value_size;
@@ -346,27 +352,28 @@ class Walker {
     // The outputs still lack their factor 1 / sqrt(key_size), which under the norm only changes epsilon.
     const float epsilon = op_.epsilon * op_.key_size, mean = 1.F / op_.value_size;
     for (int chunk = 0; chunk < chunks_of(span_); ++chunk) {
-      const int first = chunk_start(span_, chunk) + warp * kWarpRows;
+      const int first = chunk_start(span_, chunk) + warp * kRows;
       const Bfloat16* in = job_.input(span_, first) + op_.gate_col(head_) + col;
       Bfloat16* out = job_.call.out + int64_t{span_.first_row + first - span_.position} * job_.call.out_stride +
                       head_ * op_.value_size + col;
-      if (const int later = first + kChunk + lane_index() / 4; holds(span_, later)) {
-        prefetch(job_.input(span_, later) + op_.gate_col(head_) + lane_index() % 4 * op_.value_size / 4);
+      if (const int later = first + kChunk + lane_index() / kRowLanes; holds(span_, later)) {
+        prefetch(job_.input(span_, later) + op_.gate_col(head_) +
+                 lane_index() % kRowLanes * op_.value_size / kRowLanes);
       }
-      uint2 gates[kWarpRows];
+      uint2 gates[kRows];
 #pragma unroll
-      for (int i = 0; i < kWarpRows; ++i, in += job_.call.in_stride) {
+      for (int i = 0; i < kRows; ++i, in += job_.call.in_stride) {
         gates[i] = active && holds(span_, first + i) ? load_bf16(in) : uint2{};
       }
       ValueChunk& stage = shared_.values[chunk % kStages];
       shared_.done[chunk % kStages].wait(chunk / kStages);
-      uint2 outputs[kWarpRows];
+      uint2 outputs[kRows];
 #pragma unroll
-      for (int i = 0; i < kWarpRows; ++i) outputs[i] = stage.values.at<uint2>(warp * kWarpRows + i, col);
-      sync_threads(1, kWarps * 32);
-      if (fetches) fetch(first_chunk, chunk + kStages);
+      for (int i = 0; i < kRows; ++i) outputs[i] = stage.values.at<uint2>(warp * kRows + i, col);
+      sync_threads(1, kFinishingWarps * 32);
+      if (fetches) fetch_chunk(first_chunk, chunk + kStages);
 #pragma unroll
-      for (int i = 0; i < kWarpRows; ++i, out += job_.call.out_stride) {
+      for (int i = 0; i < kRows; ++i, out += job_.call.out_stride) {
         const float4 value = unpack_f16(outputs[i]);
         const float factor = rsqrtf(fmaf(warp_sum(dot(value, value)), mean, epsilon));
         store_if(active && holds(span_, first + i), out,
@@ -418,14 +425,13 @@ class Walker {
     fence_async_shared();
   }
 
-  __device__ void fetch(int first_chunk, int chunk) {
+  __device__ void fetch_chunk(int first_chunk, int chunk) {
     if (chunk >= chunks_of(span_)) return;
-    Barrier& full = shared_.full[chunk % kStages];
-    full.arrive_expecting(sizeof(KeyChunk) + sizeof(ValueChunk));
-    bulk_copy(&shared_.keys[chunk % kStages], &job_.key_chunk(first_chunk + chunk, head_ % op_.key_heads),
-              sizeof(KeyChunk), full);
-    bulk_copy(&shared_.values[chunk % kStages], &job_.value_chunk(first_chunk + chunk, head_), sizeof(ValueChunk), full,
-              Reuse::kNone);
+    const int stage = chunk % kStages, index = first_chunk + chunk;
+    fetch(shared_.full[stage],
+          Transfer{&shared_.keys[stage], &job_.key_chunk(index, head_ % op_.key_heads), sizeof(KeyChunk)},
+          Transfer{&shared_.values[stage], &job_.value_chunk(index, head_), sizeof(ValueChunk), Reuse::kNone});
+    if (!kHopper && chunk + 1 < chunks_of(span_)) prefetch(&job_.value_chunk(index + 1, head_), sizeof(ValueChunk));
   }
 
   // The span's last inputs, for the next batch; the first kernel has by now read those before. A warp takes a head.
@@ -448,7 +454,7 @@ class Walker {
   int head_;
 };
 
-__global__ void __launch_bounds__(4 * kWarpgroup, 1) walk_chunks(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(Walker::kThreads, 1) walk_chunks(const __grid_constant__ Job job) {
   Walker walker(job, dynamic_shared<Walker::Shared>());
   if (threadIdx.x == 0) walker.init_barriers();
   __syncthreads();
@@ -467,13 +473,15 @@ constexpr int kSpareChunks = 8;
 
 }  // namespace
 
-int64_t prompt_scratch_bytes(const DeltaNetView& op, const Limits& limits) {
+template <>
+int64_t PromptMixer<kKernelSet, DeltaNetView>::scratch_bytes(const DeltaNetView& op, const Limits& limits) {
   const int chunks = ceil_div(limits.prompt_rows, kChunk) + std::min(kSpareChunks, 2 * limits.slots);
   return chunks * (op.key_heads * sizeof(KeyChunk) + op.value_heads * sizeof(ValueChunk));
 }
 
-void run_prompt(const DeltaNetView& op, const BatchView& batch, const MixerCall& call) {
-  static_assert(sizeof(Walker::Shared) <= Card{}.shared_bytes);
+template <>
+void PromptMixer<kKernelSet, DeltaNetView>::run(const DeltaNetView& op, const BatchView& batch, const MixerCall& call) {
+  static_assert(sizeof(Walker::Shared) <= kSharedLimit);
   const int room = ceil_div(batch.rows, kChunk) + kSpareChunks;
   for (int next = 0; next < batch.span_count;) {
     Job job{op, batch, call};
@@ -485,7 +493,7 @@ void run_prompt(const DeltaNetView& op, const BatchView& batch, const MixerCall&
                       {dim3(2 * op.key_heads + op.value_heads, job.chunks), kRowWarps * 32, 0, call.stream}, job);
     launch_overlapped(solve_chunks, {dim3(op.value_heads, job.chunks), kWarpgroup, sizeof(Solver::Shared), call.stream},
                       job);
-    launch_overlapped(walk_chunks, {dim3(op.value_heads, spans), 4 * kWarpgroup, sizeof(Walker::Shared), call.stream},
+    launch_overlapped(walk_chunks, {dim3(op.value_heads, spans), Walker::kThreads, sizeof(Walker::Shared), call.stream},
                       job);
   }
 }

@@ -75,26 +75,42 @@ __device__ __forceinline__ void apply_gates(float (&y)[kChunkSums], const Shared
   }
 }
 
+// What turns the sums of a worker's two rows, from `row` on, into outputs.
+class RowFactors {
+ public:
+  __device__ __forceinline__ RowFactors(const Product::Segment& segment, int row, float2 steps) {
+    const PackedMatrix& matrix = segment.matrix;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      scales_[r] = (r ? steps.y : steps.x) * matrix.scale * (matrix.row_scales ? matrix.row_scales[row + r] : 1);
+      biases_[r] = segment.bias && row + r < matrix.rows ? segment.bias[row + r] : 0;
+    }
+  }
+
+  __device__ __forceinline__ void apply(float (&y)[kChunkSums]) const {
+#pragma unroll
+    for (int i = 0; i < kChunkSums; ++i) y[i] = fmaf(y[i], scales_[i / 2 % 2], biases_[i / 2 % 2]);
+  }
+
+ private:
+  float scales_[2];
+  float biases_[2];
+};
+
 // `read(chunk, y)` gives a chunk's sums as floats, which still lack the factors `steps` and the matrix's own scales.
 template <Arithmetic kArithmetic>
 __device__ __forceinline__ void finish(const Product& product, const Job& job, const Strip& strip, float2 steps,
                                        Shared& shared, auto read) {
   const PackedMatrix& matrix = strip.segment->matrix;
   const int row = strip.worker_row(), col = strip.segment->first_col + row, cols = matrix.rows - row;
-  float scales[2], biases[2];
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    scales[r] = (r ? steps.y : steps.x) * matrix.scale * (matrix.row_scales ? matrix.row_scales[row + r] : 1);
-    biases[r] = strip.segment->bias && r < cols ? strip.segment->bias[row + r] : 0;
-  }
+  const RowFactors factors(*strip.segment, row, steps);
 #pragma unroll
   for (int chunk = 0; chunk < max_tile_chunks(kArithmetic); ++chunk) {
     if (chunk == job.chunks) break;
     const int token = (job.first_chunk + chunk) * kChunkTokens + lane_index() % 4 * 2;
     float y[kChunkSums];
     read(chunk, y);
-#pragma unroll
-    for (int i = 0; i < kChunkSums; ++i) y[i] = fmaf(y[i], scales[i / 2 % 2], biases[i / 2 % 2]);
+    factors.apply(y);
     if (product.epilogue == Linear::Epilogue::kSwiGlu) {
       if (threadIdx.x < kGroupThreads) {
         send_gates<kArithmetic>(y, shared);

@@ -1,4 +1,5 @@
-// Float16 matrix algebra for a warpgroup, over matrices of 64 rows.
+// Float16 matrix algebra for a warpgroup, over matrices of 64 rows: by wgmma on Hopper, and elsewhere by mma.sync, with
+// each warp loading the whole right-hand side.
 //
 // A tile is such a matrix in shared memory, at swizzled_offset. In registers a thread holds pairs of adjacent columns:
 // pair p is in row fragment_row(p) from column fragment_col(p) on, as sums 2p and 2p + 1 or as packed word p.
@@ -136,6 +137,43 @@ class Steps {
   uint32_t high_;
 };
 
+// The same places, as this lane's addresses for load_matrices: `row` and `col` are its own within 16 × 16 values.
+class LaneSteps {
+ public:
+  __device__ LaneSteps(const void* tile, int row, int col)
+      : tile_(static_cast<const uint8_t*>(tile)), own_(swizzled_offset(kTileRows, row, col)) {}
+  __device__ const void* at(int row_step, int col_step) const {
+    return tile_ + (own_ ^ col_step % 4 * 32) + col_step / 4 * kSlabBytes + row_step * 16 * 128;
+  }
+
+ private:
+  const uint8_t* tile_;
+  uint32_t own_;
+};
+
+// One step of a warp's product. `load(b, i)` gives the two fragments for columns 16i to 16i + 15 of the sums.
+template <int kCols>
+__device__ __forceinline__ void add_step(Sums<kCols>& sums, Keep keep, const uint32_t (&a)[4], auto load) {
+  if (keep == Keep::Zero) sums.clear();
+  auto& fours = reinterpret_cast<float(&)[kCols / 8][4]>(sums.values);
+#pragma unroll
+  for (int i = 0; i < kCols / 16; ++i) {
+    uint32_t b[4];
+    load(b, i);
+    mma_f16(fours[2 * i], a, b[0], b[1]);
+    mma_f16(fours[2 * i + 1], a, b[2], b[3]);
+  }
+}
+
+__device__ inline LaneSteps transposed_steps(const void* tile) {
+  const int lane = lane_index();
+  return {tile, lane / 16 * 8 + lane % 8, lane & 8};
+}
+__device__ inline LaneSteps plain_steps(const void* tile, int first_row = 0) {
+  const int lane = lane_index();
+  return {tile, first_row + lane % 16, lane / 16 * 8};
+}
+
 }  // namespace detail
 
 // The products below only start. Call `begin_products` before a group of them and `end_products` after it, and leave
@@ -143,14 +181,14 @@ class Steps {
 template <int... kCols>
 __device__ __forceinline__ void begin_products(Sums<kCols>&... sums) {
   (pin(sums.values), ...);
-  cute::warpgroup_arrive();
+  begin_group();
 }
-__device__ __forceinline__ void end_products() { cute::warpgroup_commit_batch(); }
+__device__ __forceinline__ void end_products() { end_group(); }
 
 // Waits until at most kRunning groups are left, which makes these sums ready.
 template <int kRunning = 0, int... kCols>
 __device__ __forceinline__ void await_products(Sums<kCols>&... sums) {
-  cute::warpgroup_wait<kRunning>();
+  await_groups<kRunning>();
   (pin(sums.values), ...);
 }
 
@@ -158,12 +196,21 @@ __device__ __forceinline__ void await_products(Sums<kCols>&... sums) {
 template <int kDepth, int kCols>
 __device__ __forceinline__ void multiply_transposed(Sums<64>& sums, Keep keep, const Halves<kDepth>& a,
                                                     const HalfTile<kCols>& b) {
-  using Instruction = gmma::MMA_64x64x16_F32F16F16_RS<detail::kByRows, detail::kByRows>;
-  const detail::Steps right(&b);
+  if constexpr (kHopper) {
+    using Instruction = gmma::MMA_64x64x16_F32F16F16_RS<detail::kByRows, detail::kByRows>;
+    const detail::Steps right(&b);
 #pragma unroll
-  for (int step = 0; step < kDepth / 16; ++step) {
-    const auto& [a0, a1, a2, a3] = a.words[step];
-    detail::issue<Instruction>(sums, step ? Keep::One : keep, a0, a1, a2, a3, right.cols(step));
+    for (int step = 0; step < kDepth / 16; ++step) {
+      const auto& [a0, a1, a2, a3] = a.words[step];
+      detail::issue<Instruction>(sums, step ? Keep::One : keep, a0, a1, a2, a3, right.cols(step));
+    }
+  } else {
+    const detail::LaneSteps right = detail::transposed_steps(&b);
+#pragma unroll
+    for (int step = 0; step < kDepth / 16; ++step) {
+      detail::add_step(sums, step ? Keep::One : keep, a.words[step],
+                       [&](auto& out, int i) { load_matrices(out, right.at(i, step)); });
+    }
   }
 }
 
@@ -171,11 +218,22 @@ __device__ __forceinline__ void multiply_transposed(Sums<64>& sums, Keep keep, c
 template <int kFirstCol = 0, int kCols>
 __device__ __forceinline__ void multiply_transposed(Sums<64>& sums, Keep keep, const HalfTile<kCols>& a,
                                                     const HalfTile<kCols>& b) {
-  using Instruction = gmma::MMA_64x64x16_F32F16F16_SS<detail::kByRows, detail::kByRows>;
-  const detail::Steps left(&a), right(&b);
+  if constexpr (kHopper) {
+    using Instruction = gmma::MMA_64x64x16_F32F16F16_SS<detail::kByRows, detail::kByRows>;
+    const detail::Steps left(&a), right(&b);
 #pragma unroll
-  for (int step = kFirstCol / 16; step < kCols / 16; ++step) {
-    detail::issue<Instruction>(sums, step > kFirstCol / 16 ? Keep::One : keep, left.cols(step), right.cols(step));
+    for (int step = kFirstCol / 16; step < kCols / 16; ++step) {
+      detail::issue<Instruction>(sums, step > kFirstCol / 16 ? Keep::One : keep, left.cols(step), right.cols(step));
+    }
+  } else {
+    const detail::LaneSteps left = detail::plain_steps(&a, first_row_of_warp()), right = detail::transposed_steps(&b);
+#pragma unroll
+    for (int step = kFirstCol / 16; step < kCols / 16; ++step) {
+      uint32_t own[4];
+      load_matrices(own, left.at(0, step));
+      detail::add_step(sums, step > kFirstCol / 16 ? Keep::One : keep, own,
+                       [&](auto& out, int i) { load_matrices(out, right.at(i, step)); });
+    }
   }
 }
 
@@ -183,16 +241,25 @@ __device__ __forceinline__ void multiply_transposed(Sums<64>& sums, Keep keep, c
 template <int kCols>
 __device__ __forceinline__ void multiply(Sums<kCols>& sums, Keep keep, const Halves<kTileRows>& a,
                                          const HalfTile<kCols>& b) {
-  using detail::kByCols, detail::kByRows;
-  using Instruction =
-      std::conditional_t<kCols == 64, gmma::MMA_64x64x16_F32F16F16_RS<kByRows, kByCols>,
-                         std::conditional_t<kCols == 128, gmma::MMA_64x128x16_F32F16F16_RS<kByRows, kByCols>,
-                                            gmma::MMA_64x256x16_F32F16F16_RS<kByRows, kByCols>>>;
-  const detail::Steps right(&b);
+  if constexpr (kHopper) {
+    using detail::kByCols, detail::kByRows;
+    using Instruction =
+        std::conditional_t<kCols == 64, gmma::MMA_64x64x16_F32F16F16_RS<kByRows, kByCols>,
+                           std::conditional_t<kCols == 128, gmma::MMA_64x128x16_F32F16F16_RS<kByRows, kByCols>,
+                                              gmma::MMA_64x256x16_F32F16F16_RS<kByRows, kByCols>>>;
+    const detail::Steps right(&b);
 #pragma unroll
-  for (int step = 0; step < kTileRows / 16; ++step) {
-    const auto& [a0, a1, a2, a3] = a.words[step];
-    detail::issue<Instruction>(sums, step ? Keep::One : keep, a0, a1, a2, a3, right.rows(step));
+    for (int step = 0; step < kTileRows / 16; ++step) {
+      const auto& [a0, a1, a2, a3] = a.words[step];
+      detail::issue<Instruction>(sums, step ? Keep::One : keep, a0, a1, a2, a3, right.rows(step));
+    }
+  } else {
+    const detail::LaneSteps right = detail::plain_steps(&b);
+#pragma unroll
+    for (int step = 0; step < kTileRows / 16; ++step) {
+      detail::add_step(sums, step ? Keep::One : keep, a.words[step],
+                       [&](auto& out, int i) { load_matrices_transposed(out, right.at(step, i)); });
+    }
   }
 }
 

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#include "backends/cuda/kernel_sets.h"
+#include "backends/cuda/prompt/portable/product.h"
+#include "backends/cuda/weights/pack.h"
+#include "core/error.h"
 #include "core/faults.h"
 
 namespace nibble::cuda {
@@ -56,6 +60,18 @@ int64_t use_expansions(Product& product, uint8_t* first) {
   return bytes;
 }
 
+void run_product(const Product& product, const Card& card, cudaStream_t stream) {
+  const bool int8 = product.operand.arithmetic == Arithmetic::kInt8;
+  visit_kernels(card, [&]<KernelSet kSet>() {
+    if constexpr (kSet == KernelSet::kHopper) {
+      (int8 ? run_int8_product : run_bf16_product)(product, stream);
+    } else {
+      if (int8) throw InvalidInput("only Hopper has the int8 route; use --activations 16");
+      portable::run_bf16_product(product, card, stream);
+    }
+  });
+}
+
 }  // namespace
 
 // The scratch of one width. Both the stated size and the pointers that kernels get come from this.
@@ -79,7 +95,10 @@ PromptLinear::PromptLinear(const Resources& resources, int op, Arena& arena)
   }
   // Gate and up can share a kernel only if they share their rounded input.
   const bool gated = linear.epilogue == kSwiGlu;
-  if (gated && (method_ == LinearMethod::kInt8Unfused || divisors[0] != divisors[1])) unfused_cols_ = linear.out.cols;
+  const auto tile = [&](int index) { return resources.weights[linear.segments[index]].format; };
+  const bool unlike = gated && card_.kernels() == KernelSet::kPortable && tile(0) != tile(1);
+  if (gated && (method_ == LinearMethod::kInt8Unfused || divisors[0] != divisors[1] || unlike))
+    unfused_cols_ = linear.out.cols;
 
   const auto denominator = method_ == LinearMethod::kInt8Optimal ? Denominator::kOptimal : Denominator::kFull;
   int first_row = 0;
@@ -121,7 +140,7 @@ Product PromptLinear::at_width(Product product, const Operand& operand, uint8_t*
   if (method_ == LinearMethod::kInt8Expanded) use_expansions(product, expansion);
   product.operand = operand;
   if (injected("unpadded_scale_plane")) product.operand.plane_rows = round_up(operand.rows, 16);
-  product.schedule = plan_schedule(product, card_);
+  if (card_.kernels() == KernelSet::kHopper) product.schedule = plan_schedule(product, card_);
   return product;
 }
 
@@ -188,7 +207,7 @@ void PromptLinear::run_slab(const Rows& in, const Rows& out, int rows, const Wor
     for (int index = 0; product.expanded && index < product.segment_count; ++index) {
       expand(launch.product.segments[index].matrix, product.segments[index].matrix, stream);
     }
-    (arithmetic_ == Arithmetic::kInt8 ? run_int8_product : run_bf16_product)(product, stream);
+    run_product(product, card_, stream);
   }
   if (unfused_cols_ == 0) return;
   const Rows& projection = layout.projection;

@@ -22,12 +22,13 @@ struct MixerCall {
   cudaStream_t stream;
 };
 
-// Scratch for any batch within the limits. Pure functions.
-int64_t prompt_scratch_bytes(const AttentionView& op, const Limits& limits);
-int64_t prompt_scratch_bytes(const DeltaNetView& op, const Limits& limits);
-
-void run_prompt(const AttentionView& op, const BatchView& batch, const MixerCall& call);
-// Journals have been applied already: the stored state is that of each span's position, or stale at position 0.
-void run_prompt(const DeltaNetView& op, const BatchView& batch, const MixerCall& call);
+// For an AttentionView or a DeltaNetView.
+template <KernelSet kSet, typename View>
+struct PromptMixer {
+  // For any batch within the limits. A pure function.
+  static int64_t scratch_bytes(const View& op, const Limits& limits);
+  // Journals have been applied already: a stored state is that of each span's position, or stale at position 0.
+  static void run(const View& op, const BatchView& batch, const MixerCall& call);
+};
 
 }  // namespace nibble::cuda

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/drafting.h"
 #include "backends/cuda/embed.h"
+#include "backends/cuda/kernel_sets.h"
 #include "backends/cuda/prompt/mixers.h"
 
 namespace nibble::cuda {
@@ -56,8 +57,10 @@ PromptPass::PromptPass(const Resources& resources, Arena& arena) : resources_(re
   }
 
   int64_t scratch_bytes = 0;
-  const auto add_mixer = [&](const auto& mixer, const auto& op) {
-    scratch_bytes = std::max(scratch_bytes, prompt_scratch_bytes(mixer, resources.limits));
+  const auto add_mixer = [&]<typename View>(const View& mixer, const auto& op) {
+    const auto need =
+        visit_kernels(resources.card, []<KernelSet kSet>() { return PromptMixer<kSet, View>::scratch_bytes; });
+    scratch_bytes = std::max(scratch_bytes, need(mixer, resources.limits));
     for (const Tensor tensor : {op.in, op.out}) {
       if (!tensor || tensors_[tensor.id].narrow || narrowed_.contains(tensor.id)) continue;
       narrowed_[tensor.id] = take_rows(arena, rows, tensor.cols, true);
@@ -112,9 +115,11 @@ void PromptPass::run_mixer(const auto& mixer, Tensor in, Tensor out, const Call&
   const Rows& from = source.narrow ? source : narrowed_.at(in.id);
   const Rows& to = target.narrow ? target : narrowed_.at(out.id);
   if (!source.narrow) copy_rows(source, from, call.view.rows, call.stream);
-  run_prompt(mixer, call.view,
-             {static_cast<const Bfloat16*>(from.data), from.stride, static_cast<Bfloat16*>(to.data), to.stride,
-              workspace_.scratch, resources_.card, call.stream});
+  using View = std::decay_t<decltype(mixer)>;
+  const auto enqueue = visit_kernels(resources_.card, []<KernelSet kSet>() { return PromptMixer<kSet, View>::run; });
+  enqueue(mixer, call.view,
+          {static_cast<const Bfloat16*>(from.data), from.stride, static_cast<Bfloat16*>(to.data), to.stride,
+           workspace_.scratch, resources_.card, call.stream});
   if (!target.narrow) copy_rows(to, target, call.view.rows, call.stream);
 }
 

@@ -79,9 +79,6 @@ struct Product {
   uint32_t* arrivals;  // One for each block of the card, zero between launches.
 };
 
-// Whether tiles of this kind need a table.
-bool looks_up(Format tile_format);
-
 // A pure function of the product's segments and the operand's shape.
 Schedule plan_schedule(const Product& product, const Card& card);
 

@@ -65,13 +65,6 @@ class Bf16Worker {
 }  // namespace
 }  // namespace product
 
-bool looks_up(Format tile_format) {
-  bool result = false;
-  visit_tile(
-      tile_format, [&]<typename Tile>() { result = LooksUp<typename Tile::Codes>; }, TileFormats{});
-  return result;
-}
-
 void run_bf16_product(const Product& product, cudaStream_t stream) {
   product::launch<product::Bf16Worker>(product, stream);
 }

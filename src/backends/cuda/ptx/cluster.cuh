@@ -1,7 +1,7 @@
 // What the blocks of a cluster do to each other's shared memory. Addresses name the same place in every block.
 #pragma once
 
-#include "backends/cuda/ptx/copy.cuh"
+#include "backends/cuda/ptx/bulk.cuh"
 
 namespace nibble::cuda {
 

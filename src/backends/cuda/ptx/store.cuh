@@ -22,8 +22,15 @@ __device__ inline void store_if(bool condition, void* place, float2 pair) {
 
 // L2 does the addition, so the thread waits for no load.
 __device__ inline void add_if(bool condition, void* place, float2 pair) {
+#if __CUDA_ARCH__ >= 900
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.v2.f32 [%1], {%2, %3};}" ::"r"(+condition),
                "l"(place), "f"(pair.x), "f"(pair.y));
+#else
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.f32 [%1], %2; @p red.global.add.f32 [%1 + 4], %3;}" ::"r"(
+          +condition),
+      "l"(place), "f"(pair.x), "f"(pair.y));
+#endif
 }
 
 }  // namespace nibble::cuda

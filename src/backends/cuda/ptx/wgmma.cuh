@@ -5,7 +5,7 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <utility>
 
-#include "backends/cuda/ptx/copy.cuh"
+#include "backends/cuda/ptx/bulk.cuh"
 
 namespace nibble::cuda {
 
@@ -49,19 +49,33 @@ __device__ __forceinline__ void wgmma_int8(uint32_t (&sums)[32], const uint32_t 
 // Stops the compiler from moving uses of registers across the start or the end of asynchronous products.
 template <typename T, int kCount>
 __device__ __forceinline__ void pin(T (&registers)[kCount]) {
+  if constexpr (!kHopper) return;
   // Not a loop: nvcc sometimes leaves one rolled despite the pragma, and the array then moves to local memory.
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) { (cute::warpgroup_fence_operand(registers[kIndex]), ...); }
   (std::make_integer_sequence<int, kCount>{});
 }
 
-// A warpgroup hands registers back, or takes those that others have handed back.
+// A group of products lies between the first two calls, and the third waits until at most kRunning groups are left.
+// The products that stand in for wgmma on other cards are done on return, so there these do nothing.
+__device__ __forceinline__ void begin_group() {
+  if constexpr (kHopper) cute::warpgroup_arrive();
+}
+__device__ __forceinline__ void end_group() {
+  if constexpr (kHopper) cute::warpgroup_commit_batch();
+}
+template <int kRunning = 0>
+__device__ __forceinline__ void await_groups() {
+  if constexpr (kHopper) cute::warpgroup_wait<kRunning>();
+}
+
+// A warpgroup hands registers back, or takes those that others have handed back. Only Hopper can.
 template <int kRegisters>
 __device__ inline void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  if constexpr (kHopper) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 template <int kRegisters>
 __device__ inline void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+  if constexpr (kHopper) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 }  // namespace nibble::cuda

@@ -54,6 +54,13 @@ PackedMatrix describe(int rows, int cols, const Header& header) {
 
 }  // namespace
 
+bool looks_up(Format tile_format) {
+  bool result = false;
+  visit_tile(
+      tile_format, [&]<typename Tile>() { result = LooksUp<typename Tile::Codes>; }, TileFormats{});
+  return result;
+}
+
 PackedMatrix describe_packed(Format format, int rows, int cols, const Header& header) {
   return visit_format(
       format, [&]<typename F>() { return describe<F>(rows, cols, header); }, TiledFormats{});

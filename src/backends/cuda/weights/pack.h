@@ -12,6 +12,9 @@ inline bool has_tiles(Format format) {
   return !(format >= kQ4_1 && format <= kQ5_1) && !(format >= kIq2Xxs && format <= kIq3S) && format != kMxfp4;
 }
 
+// Whether tiles of this kind need a table.
+bool looks_up(Format tile_format);
+
 // Everything about a packed matrix but its pointers.
 PackedMatrix describe_packed(Format format, int rows, int cols, const Header& header);
 

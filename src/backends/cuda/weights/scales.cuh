@@ -48,7 +48,11 @@ struct RatioScales : Multiplier {
   __device__ void load(const uint8_t* tile, uint32_t lane) {
     factors = reinterpret_cast<const uint2*>(tile)[lane / 4];
     const uint16_t bytes = reinterpret_cast<const uint16_t*>(tile + 64)[lane / 4];
+#if __CUDA_ARCH__ >= 890
     d = __float22bfloat162_rn(__half22float2(__nv_cvt_fp8x2_to_halfraw2(bytes, __NV_E4M3)));
+#else
+    d = __hmul2(as_pair(__byte_perm(bytes, 0, 0x4140) << 4), __float2bfloat162_rn(kE4m3Shortfall));
+#endif
     minus_128_d = __hmul2(d, as_pair(kPair128 | 0x80008000));
   }
   __device__ void begin(int slice) {

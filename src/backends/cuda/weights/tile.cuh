@@ -76,12 +76,24 @@ template <typename F>
 using TileOf = Tile<decltype(detail::codes_of<F>()), decltype(detail::scales_of<F>())>;
 
 // One format for each kind of tile; PackedMatrix::format is among them.
+#ifdef NIBBLE_ONLY_FORMAT  // For builds that only show that the kernels compile.
+using TileFormats = FormatList<NIBBLE_ONLY_FORMAT>;
+#else
 using TileFormats = FormatList<Gqh4, Gqh3, Q6K, Q8_0, Nvfp4, Fp8, Iq4Xs, Q4K, Iq4Nl, Gqh2H, Gqh2C, Q5K, Q3K, Q2K, Bf16>;
+#endif
 
 // Calls visitor.template operator()<Tile>() for the kind of tile of a packed matrix.
 template <typename Visitor, typename... Fs>
 __forceinline__ constexpr void visit_tile(Format format, Visitor&& visitor, FormatList<Fs...> /*among*/) {
   static_cast<void>(((format == Fs::kFormat && (visitor.template operator()<TileOf<Fs>>(), true)) || ...));
+}
+
+// As PairTable::fill. It does nothing for a format without a table.
+__device__ inline void fill_table(void* shared, const PackedMatrix& matrix, int thread, int threads) {
+  const auto fill = [&]<typename Tile>() {
+    if constexpr (LooksUp<typename Tile::Codes>) PairTable::fill<typename Tile::Codes>(shared, matrix, thread, threads);
+  };
+  visit_tile(matrix.format, fill, TileFormats{});
 }
 
 }  // namespace nibble::cuda
