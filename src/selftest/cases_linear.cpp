@@ -104,7 +104,10 @@ void add_range_cases(RowKind kind, std::vector<Case>& cases) {
   for (const Format format : {kGqh4, kGqh3, kGqh2H}) {
     for (uint8_t grid = 0; grid < 12; ++grid) add(fmt::format("grid-{}", grid), {format, 8, grid});
   }
-  for (const Format format : {kGqh4, kNvfp4, kBf16}) add("tiny", {format, 8, 11, 1.3e-5F});
+  for (const Format format : {kGqh4, kNvfp4, kMxfp4, kBf16}) add("tiny", {format, 8, 11, 1.3e-5F});
+  // Block scales at both ends of float16.
+  add("tiny", {kIq3S, 8, 0, 1e-3F});
+  add("huge", {kIq3S, 8, 0, 1e8F});
   for (const Format format : {kNvfp4, kFp8}) add("other-scales", {.format = format, .rows = 40, .other_scales = true});
 }
 
@@ -117,6 +120,7 @@ void add_mixed_cases(const Scale& scale, RowKind kind, std::vector<Case>& cases)
   const Segment fp8{.format = kFp8, .rows = 100, .other_scales = true};
   add("segments/gqh", {{{kGqh4, rows, 2}, {kGqh3, 64, 4}, {kQ8_0, 48}, {kQ8_0, 48}}, 768, kStore, true}).quick = true;
   add("segments/stock", {{{kQ4K, 100}, {kQ6K, 24}, {kIq4Xs, 40}}, 768, kStore, true, true});
+  add("segments/codebooks", {{{kIq2S, 100}, {kIq3S, 24}, {kIq2Xs, 40}, {kIq3Xxs, 40}}, 768, kStore, true});
   add("segments/floats", {{fp8, {kNvfp4, 32}, {kBf16, 3}, {kF32, 3}}, 768, kStore, false, true});
   add("segments/add", {{{kGqh2C, 48}, {kGqh4, 100, 9}}, 768, kAdd, true}).quick = true;
   add("swiglu/two-grids", {{{kGqh3, rows, 3}, {kGqh3, rows, 5, 2}}, 768, kSwiGlu, true}).quick = true;

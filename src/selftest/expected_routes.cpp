@@ -21,8 +21,18 @@ bool needs_floats(const Op& op) {
 }
 bool fits_int8(const Op& op) { return !needs_floats(op); }
 
+bool lacks_int8_decoder(const SharedWeight& weight) {
+  using enum Format;
+  const Format format = weight->format;
+  return (format >= kQ4_1 && format <= kQ5_1) || (format >= kIq2Xxs && format <= kIq3S) || format == kMxfp4 ||
+         format == kGqh2C;
+}
+
 // On a GPU one wide grid decides for all segments.
-bool keeps_16_bits(const Op& op) { return std::ranges::any_of(std::get<Linear>(op).segments, has_wide_grid); }
+bool keeps_16_bits(const Op& op) {
+  return std::ranges::any_of(std::get<Linear>(op).segments, has_wide_grid) ||
+         std::ranges::any_of(std::get<Linear>(op).segments, lacks_int8_decoder);
+}
 bool takes_8_bits(const Op& op) { return !keeps_16_bits(op); }
 
 constexpr ExpectedRoute kTable[] = {

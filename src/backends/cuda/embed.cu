@@ -11,6 +11,12 @@ template <typename Tile>
 __global__ void __launch_bounds__(kWarps * 32)
     embed(const __grid_constant__ PackedMatrix table, const __grid_constant__ BatchView batch, const int32_t* tokens,
           TensorView out) {
+  constexpr bool kLooksUp = LooksUp<typename Tile::Codes>;
+  __shared__ __align__(16) uint8_t entries[kLooksUp ? PairTable::kBytes : 1];
+  if constexpr (kLooksUp) {
+    PairTable::fill<typename Tile::Codes>(entries, table, threadIdx.x, kWarps * 32);
+    __syncthreads();
+  }
   const int row = blockIdx.x, step = blockIdx.y * kWarps + threadIdx.x / 32;
   if (step >= table.steps) return;
   int token = tokens[row];
@@ -24,16 +30,12 @@ __global__ void __launch_bounds__(kWarps * 32)
 
   Tile tile;
   tile.load(table.tiles + table.stage_offset(token / kBandRows, step) + token % kBandRows / kTileRows * Tile::kBytes);
-  const auto look_up = [&](uint32_t word, int byte) -> uint32_t {
-    if constexpr (LooksUp<typename Tile::Codes>)
-      return Tile::Codes::entry(table, bits(word, 8 * byte, 8), lane_index() % 4);
-    return 0;
-  };
+  const PairTable levels(entries);
   const float scale = table.scale * (table.row_scales ? table.row_scales[token] : 1);
 #pragma unroll
   for (int slice = 0; slice < kTileSlices; ++slice) {
     uint32_t fragment[4];
-    tile.decode(slice, look_up, fragment);
+    tile.decode(slice, levels, fragment);
     if (quad_index() != token % kTileRows / 2) continue;
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {

@@ -24,7 +24,8 @@ class Int8Worker {
   }
 
   __device__ __forceinline__ void visit_tile(Format format, auto visitor) const {
-    product_.expanded ? visitor.template operator()<ExpandedTile>() : cuda::visit_tile(format, visitor, TileFormats{});
+    product_.expanded ? visitor.template operator()<ExpandedTile>()
+                      : cuda::visit_tile(format, visitor, Int8TileFormats{});
   }
 
   // One chunk's products are scaled and added to its sums while the tensor cores make the next chunk's.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/cuda/weights/pack.h"
 #include "core/faults.h"
 #include "formats/gqh.h"
 
@@ -32,7 +31,10 @@ constexpr std::array kRoutes = {
 
 // The range guard. Only GQH4 has grids whose largest level is more than 127 times their smallest.
 bool fits_int8(const SharedWeight& weight) {
-  if (!has_tiles(weight->format)) return false;
+  using enum Format;
+  const Format format = weight->format;
+  if ((format >= kQ4_1 && format <= kQ5_1) || (format >= kIq2Xxs && format <= kIq3S)) return false;
+  if (format == kMxfp4 || format == kGqh2C) return false;
   if (weight->format != Format::kGqh4 || injected("range_guard_defeated")) return true;
   return kGqh4Magnitudes[weight->load().header.grid][0] * 127 >= 1;
 }

@@ -6,19 +6,27 @@
 
 namespace nibble::cuda {
 
-// The pair of levels that each value of a byte stands for, once for every bank of shared memory. A lookup is one dot
-// product, which picks the byte and makes the address, and one load without conflicts.
+// base + kStride · a byte of the word, in one dot product.
+template <uint32_t kStride>
+__device__ inline uint32_t scaled_byte(uint32_t word, int byte, uint32_t base) {
+  const uint32_t pick = kStride << 16 * (byte % 2);
+  return byte < 2 ? __dp2a_lo(pick, word, base) : __dp2a_hi(pick, word, base);
+}
+
+// A matrix's table in shared memory. For most formats it has the pair of levels that each value of a byte stands for,
+// once for every bank, so that a lookup is one instruction for the address and one load without conflicts.
 class PairTable {
  public:
   static constexpr int kBytes = 256 * 32 * 4;
 
-  __device__ explicit PairTable(const void* shared) : lane_base_(shared_address(shared) + lane_index() * 4) {}
+  __device__ explicit PairTable(const void* shared)
+      : start_(shared_address(shared)), lane_base_(start_ + lane_index() * 4) {}
+
+  __device__ uint32_t start() const { return start_; }
 
   __device__ uint32_t operator()(uint32_t word, int byte) const {
-    const uint32_t pick = 128U << 16 * (byte % 2);
-    const uint32_t address = byte < 2 ? __dp2a_lo(pick, word, lane_base_) : __dp2a_hi(pick, word, lane_base_);
     uint32_t pair;
-    asm("ld.shared.u32 %0, [%1];" : "=r"(pair) : "r"(address));
+    asm("ld.shared.u32 %0, [%1];" : "=r"(pair) : "r"(scaled_byte<128>(word, byte, lane_base_)));
     return pair;
   }
 
@@ -26,23 +34,26 @@ class PairTable {
   template <typename Codes>
   __device__ static void fill(void* shared, const PackedMatrix& matrix, int thread, int threads) {
 #pragma unroll 1
-    for (int first = 0; first < 512; first += threads) {
-      const uint32_t half_entry = first + thread;
-      if (half_entry >= 512) break;
-      const auto entry = [&](int quad_lane) { return Codes::entry(matrix, half_entry / 2, quad_lane); };
-      const uint4 quad = {entry(0), entry(1), entry(2), entry(3)};
+    for (int first = 0; first < kBytes / 64; first += threads) {
+      const uint32_t run = first + thread;  // Of four pieces, which are mostly the same.
+      if (run >= kBytes / 64) break;
 #pragma unroll
-      for (uint32_t i = 0; i < 4; ++i) static_cast<uint4*>(shared)[half_entry * 4 + (i + half_entry / 2) % 4] = quad;
+      for (uint32_t i = 0; i < 4; ++i) {
+        const uint32_t index = run * 4 | (i + run / 2) % 4;
+        static_cast<uint4*>(shared)[index] = Codes::piece(matrix, index);
+      }
     }
   }
 
  private:
+  uint32_t start_;
   uint32_t lane_base_;
 };
 
+// `piece` gives 16 bytes of the table.
 template <typename Codes>
 concept LooksUp = requires(PackedMatrix matrix) {
-  Codes::entry(matrix, 0, 0);
+  Codes::piece(matrix, 0);
 };
 
 // Up to 16 arbitrary levels. A byte holds the two codes of a pair in its low bits, and the table ignores the rest. At
@@ -51,8 +62,10 @@ template <int kBits>
 struct LookupCodes : LaneWords<2 * kBits> {
   using LaneWords<2 * kBits>::words;
 
-  __device__ static uint32_t entry(const PackedMatrix& matrix, int byte, int /*quad_lane*/) {
-    return matrix.levels[bits(byte, 0, kBits)] | matrix.levels[bits(byte, kBits, kBits)] << 16;
+  __device__ static uint4 piece(const PackedMatrix& matrix, uint32_t index) {
+    const uint32_t byte = index / 8;
+    const uint32_t pair = matrix.levels[bits(byte, 0, kBits)] | matrix.levels[bits(byte, kBits, kBits)] << 16;
+    return {pair, pair, pair, pair};
   }
 
   __device__ void pack(const auto& source) {
@@ -83,49 +96,9 @@ struct LookupCodes : LaneWords<2 * kBits> {
       return words[slice / 2] >> (slice % 2 * 4);
     } else {
       if (slice % 4 < 3) return words[slice - slice / 4];
-      const auto merge = [](uint32_t mask, uint32_t a, uint32_t b) { return (a & mask) | (b & ~mask); };
       const uint32_t* three = words + slice / 4 * 3;
-      return merge(0x0f0f0f0f, merge(0x03030303, three[0] >> 6, three[1] >> 4), three[2] >> 2);
+      return select_bits(0x0f0f0f0f, select_bits(0x03030303, three[0] >> 6, three[1] >> 4), three[2] >> 2);
     }
-  }
-};
-
-// GQH2_C. The four lanes of a quad share the index of each vector, and find their own pair of it in the table. Each
-// has its own signs, with those of pair j at bit j mod 16 of both halves of a word.
-struct CodebookCodes {
-  static constexpr int kBytes = 8 * kLanePairs + LaneWords<2>::kBytes;
-
-  uint4 indices[2];
-  LaneWords<2> signs;
-
-  __device__ static uint32_t entry(const PackedMatrix& matrix, int byte, int quad_lane) {
-    const uint8_t* magnitudes = matrix.codebook + byte * 8 + quad_lane * 2;
-    return pack_bf16(magnitudes[0], magnitudes[1]);
-  }
-
-  __device__ void pack(const LaneSource<Gqh2C>& source) {
-    for (int pair = 0; pair < kLanePairs; ++pair) {
-      const Gqh2C::Block& block = source.block(pair % 2, pair_col(pair));
-      const int index = source.index(pair_col(pair));
-      const uint32_t two = bits(Gqh2C::signs(block, index / 8), index % 8, 2);
-      reinterpret_cast<uint8_t*>(indices)[pair] = Gqh2C::index(block, index / 8);
-      signs[pair / 16] |= ((two & 1) | two >> 1 << 16) << pair % 16;
-    }
-  }
-  __device__ void store(uint8_t* tile) const {
-    for (int i = 0; i < 2; ++i) reinterpret_cast<uint4*>(tile)[i * 8 + quad_index()] = indices[i];
-    signs.store(tile + 8 * kLanePairs);
-  }
-  __device__ void load(const uint8_t* tile, uint32_t lane) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) indices[i] = reinterpret_cast<const uint4*>(tile)[i * 8 + lane / 4];
-    signs.load(tile + 8 * kLanePairs, lane);
-  }
-
-  __device__ Pair levels(int pair, const auto& table) const {
-    const uint4& vector = indices[pair / 16];
-    const uint32_t words[4] = {vector.x, vector.y, vector.z, vector.w};
-    return as_pair(table(words[pair / 4 % 4], pair % 4) ^ (signs[pair / 16] << (15 - pair % 16) & 0x80008000));
   }
 };
 

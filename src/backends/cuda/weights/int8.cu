@@ -25,7 +25,7 @@ int optimal_denominator(const std::vector<double>& levels) {
 
 // The bits of the bfloat16 magnitude that no entry of the matrix's table exceeds.
 __device__ uint32_t largest_level(const PackedMatrix& matrix) {
-  uint32_t largest = matrix.format == Format::kGqh2C ? Bfloat16::from(63).bits : 0;
+  uint32_t largest = 0;
   for (const uint16_t level : matrix.levels) largest = max(largest, level & 0x7fffU);
   return largest;
 }
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads) measure(const __grid_constant__ Pack
       }
     }
   };
-  visit_tile(matrix.format, scan, TileFormats{});
+  visit_tile(matrix.format, scan, Int8TileFormats{});
 
   Pair peak = __hmax2_nan(__lows2bfloat162(peaks[0], peaks[1]), __highs2bfloat162(peaks[0], peaks[1]));
   for (const int distance : {1, 2}) peak = __hmax2_nan(peak, __shfl_xor_sync(kAllLanes, peak, distance));
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads)
       tile.load(source);
       decoder.decode(tile, table, fragments);
     };
-    visit_tile(matrix.format, decode, TileFormats{});
+    visit_tile(matrix.format, decode, Int8TileFormats{});
     auto* target = reinterpret_cast<uint4*>(const_cast<uint8_t*>(expanded.tiles) + expanded.stage_offset(band, step) +
                                             tile_index * ExpandedTile::kBytes);
 #pragma unroll

@@ -11,8 +11,12 @@ namespace nibble::cuda {
 
 using Int8Fragments = uint32_t[kTileSlices / 2][4];
 
+using Int8TileFormats = FormatList<Gqh4, Gqh3, Q6K, Q8_0, Nvfp4, Fp8, Iq4Xs, Q4K, Iq4Nl, Gqh2H, Q5K, Q3K, Q2K, Bf16>;
+
 template <typename Codes>
-concept HasLevelList = LooksUp<Codes> && !std::is_same_v<Codes, CodebookCodes>;
+concept HasLevelList = requires(Codes codes) {
+  codes.slice_word(0);
+};
 
 template <typename Codes>
 concept HasIntegerPairs = requires(Codes codes) {
@@ -22,15 +26,15 @@ concept HasIntegerPairs = requires(Codes codes) {
 // Two integers in one word, as low + 65,536 · high, so that one multiplication scales both.
 template <int kBits>
 struct IntegerPairs {
-  __device__ static uint32_t entry(const PackedMatrix& matrix, int byte, int /*quad_lane*/) {
-    const auto level = [&](int first) { return static_cast<int16_t>(matrix.levels[bits(byte, first, kBits)]); };
-    return level(0) + level(kBits) * 65536;
+  __device__ static uint4 piece(const PackedMatrix& matrix, uint32_t index) {
+    const auto level = [&](int first) { return static_cast<int16_t>(matrix.levels[bits(index / 8, first, kBits)]); };
+    const uint32_t pair = level(0) + level(kBits) * 65536;
+    return {pair, pair, pair, pair};
   }
 };
 
 template <int kBits>
 __device__ IntegerPairs<kBits> int8_entries(LookupCodes<kBits>);
-__device__ CodebookCodes int8_entries(CodebookCodes);
 
 // A selector nibble of 8 or more spreads the chosen byte's top bit.
 __device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
@@ -95,7 +99,7 @@ struct Int8Table {
         PairTable::fill<decltype(int8_entries(Codes{}))>(shared, matrix, thread, threads);
       }
     };
-    visit_tile(matrix.format, fill_for, TileFormats{});
+    visit_tile(matrix.format, fill_for, Int8TileFormats{});
   }
 };
 
@@ -174,7 +178,7 @@ class Int8Decoder {
   // The same as two halves. The bits of a subnormal float16 are an integer, so one multiplication scales and rounds
   // both rows' ratios. A NaN must not lead outside the table.
   __device__ __forceinline__ uint32_t fixed_ratios(const RatioScales& scales, int slice) const {
-    const float2 d = unpack_bf16(as_word(scales.d));
+    const float2 d = unpack_bf16(as_word(__hmul2(scales.d[0], as_pair(kEachHalf))));
     const uint32_t factors =
         pack_f16(fmaxf(d.x * (factors_.x / kFactorShortfall), 0), fmaxf(d.y * (factors_.y / kFactorShortfall), 0));
     const uint32_t ratios = (slice < 4 ? scales.factors.x : scales.factors.y) >> (slice % 4 * 4) & 0x000f000f;

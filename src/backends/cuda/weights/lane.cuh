@@ -40,6 +40,13 @@ struct LaneSource {
     if constexpr (HasGrids<F>) return source.d.bits & 0x80 ? (1 << F::kBits) - 1 - code : code;
     return code;
   }
+  __device__ uint32_t codebook_row(int pair) const {
+    return F::index(block(pair % 2, pair_col(pair)), index(pair_col(pair)) / F::kVector);
+  }
+  __device__ uint32_t sign(int pair, int element) const {
+    const int first = index(pair_col(pair));
+    return bits(F::signs(block(pair % 2, pair_col(pair)), first / 8), first % 8 + element, 1);
+  }
 };
 
 // kCount words for each lane, stored as vectors that interleave the lanes so that loads are free of bank conflicts.
@@ -83,6 +90,13 @@ __device__ inline Pair both(Pair pair, int half) { return half ? __high2bfloat16
 __device__ inline uint32_t masked_or(uint32_t word, uint32_t mask, uint32_t rest) {
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(rest));
+  return result;
+}
+
+// Likewise (ones & mask) | (zeros & ~mask).
+__device__ inline uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(result) : "r"(ones), "r"(mask), "r"(zeros));
   return result;
 }
 

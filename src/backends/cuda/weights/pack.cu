@@ -1,3 +1,4 @@
+#include <cmath>
 #include <type_traits>
 
 #include "backends/cuda/runtime.h"
@@ -6,9 +7,6 @@
 
 namespace nibble::cuda {
 namespace {
-
-using TiledFormats =
-    FormatList<F32, F16, Bf16, Fp8, Q4_0, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs, Nvfp4, Gqh4, Gqh3, Gqh2H, Gqh2C>;
 
 __device__ const uint8_t kZeroBlock[256] = {};
 
@@ -40,13 +38,17 @@ PackedMatrix describe(int rows, int cols, const Header& header) {
                       .tile_bytes = TileOf<F>::kBytes,
                       .scale = 1,
                       .format = tile_format<F>(TileFormats{})};
+  using Codes = typename TileOf<F>::Codes;
   constexpr bool kNvfp4 = F::kFormat == Format::kNvfp4;
-  if constexpr (HasGrids<F>) packed.scale = header.scale / 15;
-  if constexpr (CodebookFormat<F>) packed.scale = 1.0F / (15 * 64);
+  if constexpr (HasGrids<F>) packed.scale = header.scale / 15 * RatioScales::kShortfall;
+  if constexpr (CodebookFormat<F>) packed.scale = F::kFormat == Format::kGqh2C ? F::kUnit / 15 : F::kUnit;
+  if constexpr (HasSubnormalLevels<Codes>)
+    packed.scale = std::ldexp(packed.scale, -Codes::kLevelExponent - kSubnormalLift);
   if constexpr (kNvfp4 || F::kFormat == Format::kFp8) packed.scale = header.divides ? 1 / header.scale : header.scale;
-  if constexpr (GroupedFormat<F> && LooksUp<typename TileOf<F>::Codes>) {
+  if constexpr (GroupedFormat<F> && LooksUp<Codes>) {
+    constexpr float kGain = kNvfp4 ? kE4m3Shortfall : F::kFormat == Format::kMxfp4 ? 0.5F : 1;  // See their scales.
     for (int code = 0; code < 1 << F::kBits; ++code) {
-      packed.levels[code] = Bfloat16::from(F::level(code, header) * (kNvfp4 ? kE4m3Shortfall : 1)).bits;
+      packed.levels[code] = Bfloat16::from(F::level(code, header) * kGain).bits;
     }
   }
   return packed;
@@ -62,14 +64,19 @@ bool looks_up(Format tile_format) {
 }
 
 PackedMatrix describe_packed(Format format, int rows, int cols, const Header& header) {
-  return visit_format(
-      format, [&]<typename F>() { return describe<F>(rows, cols, header); }, TiledFormats{});
+  return visit_format(format, [&]<typename F>() { return describe<F>(rows, cols, header); });
+}
+
+std::span<const uint8_t> codebook_of(Format format) {
+  return visit_format(format, [&]<typename F>() -> std::span<const uint8_t> {
+    if constexpr (CodebookFormat<F>) return {F::codebook(), F::kRows * F::kVector};
+    return {};
+  });
 }
 
 void pack_rows(Format format, const uint8_t* source, int first_row, int rows, int cols, const PackedMatrix& packed,
                cudaStream_t stream) {
-  const auto kernel = visit_format(
-      format, [&]<typename F>() { return &pack_stage<F>; }, TiledFormats{});
+  const auto kernel = visit_format(format, [&]<typename F>() { return &pack_stage<F>; });
   const dim3 stages(packed.steps, ceil_div(rows, kBandRows));
   kernel<<<stages, kBandTiles * 32, 0, stream>>>(source, first_row / kBandRows, rows, cols, packed);
   check(cudaGetLastError());

@@ -2,21 +2,20 @@
 
 #include <cuda_runtime_api.h>
 
+#include <span>
+
 #include "backends/cuda/weights/packed.h"
 
 namespace nibble::cuda {
-
-// False for the formats that are decoded to F32 before they are packed.
-inline bool has_tiles(Format format) {
-  using enum Format;
-  return !(format >= kQ4_1 && format <= kQ5_1) && !(format >= kIq2Xxs && format <= kIq3S) && format != kMxfp4;
-}
 
 // Whether tiles of this kind need a table.
 bool looks_up(Format tile_format);
 
 // Everything about a packed matrix but its pointers.
 PackedMatrix describe_packed(Format format, int rows, int cols, const Header& header);
+
+// What PackedMatrix::codebook must point to; empty for most formats.
+std::span<const uint8_t> codebook_of(Format format);
 
 // Enqueues the packing of `rows` rows from `first_row` on, the start of a band. `source` holds those rows in their
 // file layout, on the device.

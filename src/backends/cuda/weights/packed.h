@@ -22,7 +22,7 @@ constexpr int kBandRows = kBandTiles * kTileRows;
 struct PackedMatrix {
   const uint8_t* tiles;
   const float* row_scales;  // Padded like the rows, or null.
-  const uint8_t* codebook;  // GQH2_C's magnitudes.
+  const uint8_t* codebook;  // The magnitudes of a codebook format, or null.
   int rows;
   int steps;  // Tiles along a row.
   int tile_bytes;

@@ -6,7 +6,6 @@
 #include "backends/cuda/weights/pack.h"
 #include "core/faults.h"
 #include "core/parallel.h"
-#include "formats/gqh.h"
 
 namespace nibble::cuda {
 namespace {
@@ -20,20 +19,10 @@ std::vector<const Weight*> weights_of(const Program& program) {
   return weights;
 }
 
-Format uploaded_format(const Weight& weight) { return has_tiles(weight.format) ? weight.format : Format::kF32; }
-
-Matrix load_for_upload(const Weight& weight) {
-  const Matrix matrix = weight.load();
-  if (has_tiles(matrix.format)) return matrix;
-  Matrix floats{Format::kF32, matrix.rows, matrix.cols};
-  std::memcpy(allocate(floats), decode(matrix).data(), floats.bytes());
-  return floats;
-}
-
 // Whole bands, enough of them to keep the bus busy.
 int64_t piece_rows(const Weight& weight) {
   constexpr int64_t kPieceBytes = 16 << 20;
-  const int64_t band_bytes = kBandRows * info(uploaded_format(weight)).bytes(weight.cols());
+  const int64_t band_bytes = kBandRows * info(weight.format).bytes(weight.cols());
   return std::min(weight.rows(), std::max<int64_t>(1, kPieceBytes / band_bytes) * kBandRows);
 }
 
@@ -90,20 +79,24 @@ WeightStore::WeightStore(const Program& program, Arena& arena, const Progress& p
   const std::vector<const Weight*> weights = weights_of(program);
   int64_t piece_bytes = 0, total = 0, done = 0;
   for (const Weight* weight : weights) {
-    piece_bytes = std::max(piece_bytes, piece_rows(*weight) * info(uploaded_format(*weight)).bytes(weight->cols()));
+    piece_bytes = std::max(piece_bytes, piece_rows(*weight) * info(weight->format).bytes(weight->cols()));
     total += weight->bytes();
   }
   auto* landing = arena.take<uint8_t>(piece_bytes);
-  const uint8_t* codebook = arena.upload(std::vector(kGqh2Codebook[0], kGqh2Codebook[0] + sizeof kGqh2Codebook));
+  std::map<Format, const uint8_t*> codebooks;
   std::optional<Uploader> uploader;
   if (!arena.planning() && !weights.empty()) uploader.emplace(landing, piece_bytes);
 
   for (const Weight* weight : weights) {
-    Matrix matrix = uploader ? load_for_upload(*weight) : Matrix{};
+    Matrix matrix = uploader ? weight->load() : Matrix{};
     PackedMatrix& packed = matrices_[weight];
-    packed = describe_packed(uploaded_format(*weight), weight->rows(), weight->cols(), matrix.header);
+    packed = describe_packed(weight->format, weight->rows(), weight->cols(), matrix.header);
     packed.tiles = arena.take<uint8_t>(packed.bytes(), &MemoryPlan::weight_bytes);
-    packed.codebook = codebook;
+    if (const std::span<const uint8_t> codebook = codebook_of(weight->format); !codebook.empty()) {
+      const auto [place, is_new] = codebooks.try_emplace(weight->format);
+      if (is_new) place->second = arena.upload(std::vector(codebook.begin(), codebook.end()));
+      packed.codebook = place->second;
+    }
     if (weight->format == Format::kFp8) {
       matrix.row_scales.resize(round_up(packed.rows, kBandRows), 1);
       packed.row_scales = arena.upload(matrix.row_scales);

@@ -1,6 +1,7 @@
 // A tile is its codes, then its scales. This file says which kinds each format takes.
 #pragma once
 
+#include "backends/cuda/weights/codebooks.cuh"
 #include "backends/cuda/weights/codes.cuh"
 #include "backends/cuda/weights/scales.cuh"
 
@@ -36,6 +37,9 @@ struct Tile {
   }
 };
 
+// The power of two by which the scales of subnormal levels are raised: as far as the largest, 2^21, can go.
+constexpr int kSubnormalLift = 106;
+
 namespace detail {
 
 template <typename F>
@@ -45,7 +49,7 @@ __host__ __device__ auto codes_of() {
   } else if constexpr (FloatFormat<F>) {
     return Bf16Codes{};
   } else if constexpr (CodebookFormat<F>) {
-    return CodebookCodes{};
+    return std::conditional_t<F::kVector == 8, OctetCodes<F::kRows>, QuartetCodes<F::kRows>>{};
   } else if constexpr (HasOffsets<F>) {
     return IntegerCodes<F::kBits, 0>{};
   } else if constexpr (F::kBits > 4) {
@@ -63,8 +67,12 @@ __host__ __device__ auto scales_of() {
     return RatioScales{};
   } else if constexpr (F::kFormat == Format::kNvfp4) {
     return E4m3Scales{};
+  } else if constexpr (F::kFormat == Format::kMxfp4) {
+    return PowerScales{};
+  } else if constexpr (CodebookFormat<F>) {
+    return NibbleScales < F::kGroup, F::kMinFactor == 1, F::kVector == 4 ? kSubnormalLift : 0 > {};
   } else if constexpr (HasOffsets<F>) {
-    return OffsetScales<F::kGroup, F::kBits>{};
+    return OffsetScales<F::kGroup, F::kBits, HasFactors<F>>{};
   } else {
     return HalfScales<F::kGroup, HasFactors<F>>{};
   }
@@ -79,7 +87,8 @@ using TileOf = Tile<decltype(detail::codes_of<F>()), decltype(detail::scales_of<
 #ifdef NIBBLE_ONLY_FORMAT  // For builds that only show that the kernels compile.
 using TileFormats = FormatList<NIBBLE_ONLY_FORMAT>;
 #else
-using TileFormats = FormatList<Gqh4, Gqh3, Q6K, Q8_0, Nvfp4, Fp8, Iq4Xs, Q4K, Iq4Nl, Gqh2H, Gqh2C, Q5K, Q3K, Q2K, Bf16>;
+using TileFormats = FormatList<Gqh4, Gqh3, Q6K, Q8_0, Nvfp4, Fp8, Iq4Xs, Q4K, Iq4Nl, Gqh2H, Gqh2C, Q5K, Q3K, Q2K, Bf16,
+                               Iq3S, Iq3Xxs, Iq2S, Iq2Xs, Iq2Xxs, Mxfp4, Q4_1, Q5_0, Q5_1>;
 #endif
 
 // Calls visitor.template operator()<Tile>() for the kind of tile of a packed matrix.
