@@ -54,8 +54,9 @@ test: tests
 test-slow: tests
 	$(pytest) -m slow
 
-# A build of its own, in which faults can be injected. It must never be shipped.
-controls_build := $(BUILD)/controls
+# A build of its own, in which faults can be injected. It must never be shipped. It lies beside the other, so that
+# ccache sees the same relative paths.
+controls_build := $(BUILD)-controls
 controls: $(deps)/.installed
 	$(configure) -B $(controls_build) -DNIBBLE_FAULTS=ON
 	$(compile) $(controls_build) --target nibble

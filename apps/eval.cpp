@@ -46,12 +46,12 @@ std::vector<int32_t> read_ids(const std::string& path) {
   return ids;
 }
 
-Windows read_windows(const Model& model, const EvalFlags& flags) {
-  if (flags.ids) return cut_windows(read_ids(*flags.ids), flags.windows);
+ScoredText read_windows(const Model& model, const EvalFlags& flags) {
+  if (flags.ids) return cut_for_scoring(read_ids(*flags.ids), flags.windows);
   const std::string text = read_text(flags.text.value());
   WindowOptions options = flags.windows;
   if (const auto start = tokenize(model, ""); !start.empty()) options.bos = start.front();
-  return cut_windows(naming(*flags.text, [&] { return tokenize(model, text); }), options);
+  return cut_for_scoring(naming(*flags.text, [&] { return tokenize(model, text); }), options);
 }
 
 // The yardstick takes none of the options that trade accuracy for speed.
@@ -114,7 +114,7 @@ void eval(EvalFlags& flags) {
   std::unique_ptr<StoredReference> stored = open_stored_reference(flags);
   const auto model = open_model(flags.model, progress_bar());
   const auto original = flags.reference && !stored ? open_model(*flags.reference, progress_bar()) : nullptr;
-  const Windows windows = stored ? stored->windows() : read_windows(*model, flags);
+  const ScoredText windows = stored ? stored->windows() : read_windows(*model, flags);
   const int vocabulary = vocabulary_size(*model);
 
   std::optional<ReferenceWriter> saved;

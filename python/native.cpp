@@ -226,6 +226,22 @@ void bind_session(nb::module_& module) {
                          "prompt"_a, nb::kw_only());
 }
 
+void bind_quantize(nb::module_& module) {
+  using Text = std::optional<std::string>;
+  module.def(
+      "quantize",
+      [](const Path& source, const Path& output, const Text& type, std::optional<double> bits, const Text& text,
+         bool calibrate, std::optional<int> tokens, const std::string& device, const std::optional<Path>& work_folder,
+         int64_t split_bytes, const std::optional<Progress>& progress) {
+        return quantize({source, output, type, bits, text, calibrate, tokens, device, work_folder, split_bytes},
+                        interruptible(progress));
+      },
+      "source"_a, "output"_a, nb::kw_only(), "type"_a = nb::none(), "bits"_a = nb::none(),
+      "calibration_text"_a = nb::none(), "calibrate"_a = false, "calibration_tokens"_a = nb::none(),
+      "device"_a = "auto", "work_folder"_a = nb::none(), "split_bytes"_a = 0, "progress"_a = nb::none(), Unlocked(),
+      "Writes a model as a GGUF file of a `type` or of so many `bits` a weight, and returns a report of its sizes.");
+}
+
 }  // namespace
 }  // namespace nibble::python
 
@@ -236,4 +252,5 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_model(module);
   bind_answers(module);
   bind_session(module);
+  bind_quantize(module);
 }

@@ -138,6 +138,26 @@ NIBBLE_API nibble_status nibble_generate(nibble_session* session, const int32_t*
 NIBBLE_API nibble_status nibble_logits(nibble_session* session, const int32_t* tokens, size_t count, size_t rows,
                                        const nibble_progress* progress, float* logits);
 
+typedef struct nibble_quantize_job {
+  const char* source;  // As for nibble_model_open.
+  const char* output;  // A GGUF file, which appears whole or not at all.
+  // Exactly one of these: a type such as "gqh4", or the most bits a weight that all tensors together may take.
+  const char* type;
+  double bits;
+  // Calibration happens with `bits`, with a text or on request. Without a text, the model writes its own.
+  const char* calibration_text;
+  bool calibrate;
+  int32_t calibration_tokens;
+  const char* device;  // That runs the model.
+  // Holds what a cancelled run has done, for the next. By default OUTPUT.work, which is removed at the end.
+  const char* work_folder;
+  int64_t split_bytes;  // If positive, the output is written in parts of about this size at most.
+} nibble_quantize_job;
+
+// `report` may be null. It is for people: the file's types and sizes, and any tensor that needed more bits.
+NIBBLE_API nibble_status nibble_quantize(const nibble_quantize_job* job, const nibble_progress* progress,
+                                         nibble_text* report);
+
 #ifdef __cplusplus
 }
 #endif

@@ -122,4 +122,25 @@ class NIBBLE_API Session {
   std::unique_ptr<State> state_;
 };
 
+struct QuantizeJob {
+  std::string source;  // As for open_model.
+  std::string output;  // A GGUF file, which appears whole or not at all.
+  // Exactly one of these: a type such as "gqh4", or the most bits a weight that all tensors together may take.
+  std::optional<std::string> type;
+  std::optional<double> bits;
+
+  // Calibration happens with `bits`, with a text or on request. Without a text, the model writes its own.
+  std::optional<std::string> calibration_text;
+  bool calibrate = false;
+  std::optional<int> calibration_tokens;
+  std::string device = "auto";  // That runs the model.
+  // Holds what a cancelled run has done, for the next. By default OUTPUT.work, which is removed at the end.
+  std::optional<std::string> work_folder;
+
+  int64_t split_bytes = 0;  // If positive, the output is written in parts of about this size at most.
+};
+
+// Returns a report for people: the file's types and sizes, and any tensor that needed more bits.
+NIBBLE_API std::string quantize(const QuantizeJob& job, const Progress& progress = {});
+
 }  // namespace nibble

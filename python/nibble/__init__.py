@@ -5,9 +5,20 @@
 ...     print(text, end="", flush=True)
 """
 
-from nibble._native import Answer, Model, Session, Stream, __version__
+from nibble._native import Answer, Model, Session, Stream, __version__, quantize
 
-__all__ = ["Answer", "DeviceError", "Error", "InvalidInput", "Model", "OutOfMemory", "Session", "Stream", "__version__"]
+__all__ = [
+    "Answer",
+    "DeviceError",
+    "Error",
+    "InvalidInput",
+    "Model",
+    "OutOfMemory",
+    "Session",
+    "Stream",
+    "__version__",
+    "quantize",
+]
 
 
 class Error(RuntimeError):

@@ -88,6 +88,25 @@ nibble::AnswerOptions unwrap(const nibble_answer_options* options) {
   return result;
 }
 
+template <typename Value, typename Field>
+std::optional<Value> unless_zero(Field field) {
+  return field ? std::optional<Value>(field) : std::nullopt;
+}
+
+nibble::QuantizeJob unwrap(const nibble_quantize_job* job) {
+  required(job, "job");
+  return {.source = required(job->source, "source"),
+          .output = required(job->output, "output"),
+          .type = unless_zero<std::string>(job->type),
+          .bits = unless_zero<double>(job->bits),
+          .calibration_text = unless_zero<std::string>(job->calibration_text),
+          .calibrate = job->calibrate,
+          .calibration_tokens = unless_zero<int>(job->calibration_tokens),
+          .device = job->device ? job->device : "auto",
+          .work_folder = unless_zero<std::string>(job->work_folder),
+          .split_bytes = job->split_bytes};
+}
+
 // A copy that the caller frees, with a zero after it.
 template <typename Result, typename Items>
 Result hand_over(const Items& values) {
@@ -190,5 +209,12 @@ nibble_status nibble_logits(nibble_session* session, const int32_t* tokens, size
     nibble::Session& open = required(session, "session")->session;
     std::ranges::copy(open.logits(items(tokens, count, "tokens"), static_cast<int64_t>(rows), unwrap(progress)),
                       logits);
+  });
+}
+
+nibble_status nibble_quantize(const nibble_quantize_job* job, const nibble_progress* progress, nibble_text* report) {
+  return guarded([&] {
+    const std::string text = nibble::quantize(unwrap(job), unwrap(progress));
+    if (report != nullptr) *report = hand_over<nibble_text>(text);
   });
 }

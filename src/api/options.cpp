@@ -45,12 +45,14 @@ void choose_drafter(const std::string& source, DraftOptions& options, const Prog
   naming(source, [&] { read_config(*options.drafter); });
 }
 
+Device device_named(const std::string& name) { return choose("device", name, kDeviceNames); }
+
 EngineOptions engine_options(const SessionOptions& options, const Progress& progress) {
   if (options.threads < 0 || options.threads > kMaxThreads) {
     throw InvalidInput("threads is {}, but must be from 1 to {}, or 0 for every core", options.threads, kMaxThreads);
   }
   EngineOptions engine{
-      .device = choose("device", options.device, kDeviceNames),
+      .device = device_named(options.device),
       .backend = {.threads = options.threads},
       .capacity = {.context = options.context, .chunk_rows = options.chunk_size, .scores_prompts = options.all_logits},
       .draft = {.block_size = options.draft_block_size}};

@@ -20,7 +20,8 @@ inline const std::map<std::string, int> kCacheBitNames = {{"16", 16}, {"8", 8}};
 // `source` is auto, none, ngram, mtp, or a drafter to open.
 void choose_drafter(const std::string& source, DraftOptions& options, const Progress& progress);
 
-// These two throw InvalidInput for a value outside its range.
+// These throw InvalidInput for a value outside its range.
+Device device_named(const std::string& name);
 EngineOptions engine_options(const SessionOptions& options, const Progress& progress);
 Sampling resolve_sampling(const SamplingOptions& options, const Sampling& usual);
 

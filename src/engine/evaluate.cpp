@@ -16,7 +16,7 @@ constexpr int kBlockRows = 64;  // Scored at once: enough for every core, and 64
 
 class EnginePredictions : public Predictions {
  public:
-  EnginePredictions(Engine& engine, const Windows& windows, RowKind kind)
+  EnginePredictions(Engine& engine, const ScoredText& windows, RowKind kind)
       : engine_(engine), windows_(windows), kind_(kind) {
     engine.check_tokens(windows.tokens);
   }
@@ -56,7 +56,7 @@ class EnginePredictions : public Predictions {
   }
 
   Engine& engine_;
-  const Windows& windows_;
+  const ScoredText& windows_;
   RowKind kind_;
   int started_ = 0;
   std::span<const int32_t> window_;
@@ -157,8 +157,8 @@ class Tally {
 
 }  // namespace
 
-Windows cut_windows(std::vector<int32_t> text, const WindowOptions& options) {
-  Windows windows{options.size, options.score_from.value_or(options.size / 2), std::move(text)};
+ScoredText cut_for_scoring(std::vector<int32_t> text, const WindowOptions& options) {
+  ScoredText windows{options.size, options.score_from.value_or(options.size / 2), std::move(text)};
   if (windows.score_from < 0 || windows.score_from > int64_t{windows.size} - 2) {
     throw InvalidInput("a window of {} tokens has nothing to score from position {}", windows.size, windows.score_from);
   }
@@ -182,11 +182,11 @@ std::vector<float> predict_chunk(Engine& engine, Sequence& sequence, std::span<c
   return outputs > 0 ? engine.logits(outputs) : std::vector<float>();
 }
 
-std::unique_ptr<Predictions> predict(Engine& engine, const Windows& windows, RowKind kind) {
+std::unique_ptr<Predictions> predict(Engine& engine, const ScoredText& windows, RowKind kind) {
   return std::make_unique<EnginePredictions>(engine, windows, kind);
 }
 
-Scores evaluate(const Windows& windows, Predictions& model, Predictions* reference,
+Scores evaluate(const ScoredText& windows, Predictions& model, Predictions* reference,
                 const std::function<void(std::span<const float>)>& on_logits, const Progress& progress) {
   if (reference && reference->vocabulary() != model.vocabulary()) {
     throw InvalidInput("the model has {} tokens and the reference {}; they must share a vocabulary", model.vocabulary(),

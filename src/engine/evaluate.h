@@ -22,7 +22,7 @@ struct WindowOptions {
 };
 
 // A text in pieces that each start from an empty context.
-struct Windows {
+struct ScoredText {
   int size = 0;
   int score_from = 0;  // The first position whose prediction counts.
   std::vector<int32_t> tokens;
@@ -34,7 +34,7 @@ struct Windows {
 };
 
 // Drops what does not fill a window. Throws InvalidInput if nothing is left to score.
-Windows cut_windows(std::vector<int32_t> text, const WindowOptions& options);
+ScoredText cut_for_scoring(std::vector<int32_t> text, const WindowOptions& options);
 
 // Runs the next chunk of a prompt, of which the sequence holds a part, and returns the logits after each of the chunk's
 // positions from `first` on. More than one row needs Capacity::scores_prompts.
@@ -52,7 +52,7 @@ class Predictions {
 
 // The engine needs Capacity::scores_prompts and a context of a window. It and the windows must outlive the result.
 // `kind` is that of the scored rows; decode rows go through one at a time.
-std::unique_ptr<Predictions> predict(Engine& engine, const Windows& windows, RowKind kind = RowKind::kPrompt);
+std::unique_ptr<Predictions> predict(Engine& engine, const ScoredText& windows, RowKind kind = RowKind::kPrompt);
 
 struct Scores {
   int64_t tokens = 0;  // Predictions scored.
@@ -69,7 +69,7 @@ struct Scores {
 };
 
 // `reference` may be null. `on_logits` sees the model's rows in order, and may be empty.
-Scores evaluate(const Windows& windows, Predictions& model, Predictions* reference,
+Scores evaluate(const ScoredText& windows, Predictions& model, Predictions* reference,
                 const std::function<void(std::span<const float>)>& on_logits = {}, const Progress& progress = {});
 
 }  // namespace nibble

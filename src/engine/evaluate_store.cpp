@@ -29,7 +29,7 @@ void encode_row(std::span<const float> logits, std::span<uint16_t> codes) {
 
 }  // namespace
 
-ReferenceWriter::ReferenceWriter(const std::string& path, const Windows& windows, int vocabulary)
+ReferenceWriter::ReferenceWriter(const std::string& path, const ScoredText& windows, int vocabulary)
     : file_(path), vocabulary_(vocabulary) {
   std::string head(kMagic);
   for (const int32_t field : {vocabulary, windows.size, windows.score_from, windows.count()})
@@ -66,7 +66,7 @@ StoredReference::StoredReference(const std::string& path, int most_windows)
   const std::string_view ids = reader.take(count * std::clamp(options.size, 0, 1 << 24) * sizeof(int32_t));
   std::vector<int32_t> tokens(ids.size() / sizeof(int32_t));
   std::ranges::copy(ids, reinterpret_cast<char*>(tokens.data()));
-  windows_ = naming(path, [&] { return cut_windows(std::move(tokens), options); });
+  windows_ = naming(path, [&] { return cut_for_scoring(std::move(tokens), options); });
 
   const uint64_t column_bytes = count * windows_.rows_each() * sizeof(uint16_t);
   if (reader.remaining() % column_bytes != 0 || std::cmp_not_equal(reader.remaining() / column_bytes, vocabulary_)) {

@@ -16,7 +16,7 @@ namespace nibble {
 class ReferenceWriter {
  public:
   // Throws at once if the disk has no room for all of it.
-  ReferenceWriter(const std::string& path, const Windows& windows, int vocabulary);
+  ReferenceWriter(const std::string& path, const ScoredText& windows, int vocabulary);
 
   void append(std::span<const float> rows);
   void publish() { file_.publish(); }
@@ -33,7 +33,7 @@ class StoredReference : public Predictions {
   // `most_windows` of 0 takes all. Throws InvalidInput if the file is damaged.
   StoredReference(const std::string& path, int most_windows);
 
-  const Windows& windows() const { return windows_; }
+  const ScoredText& windows() const { return windows_; }
   int vocabulary() const override { return vocabulary_; }
   void next(std::span<float> rows) override;
 
@@ -41,7 +41,7 @@ class StoredReference : public Predictions {
   std::string path_;
   std::ifstream file_;  // Read, not mapped, so that it never counts as the process's memory.
   int vocabulary_ = 0;
-  Windows windows_;
+  ScoredText windows_;
 };
 
 }  // namespace nibble

@@ -134,6 +134,22 @@ def test_progress_is_reported_and_may_cancel(module, tiny):
         module.Session(tiny, device="cpu", progress=lambda *_: 1 / 0)
 
 
+def test_quantize_can_be_interrupted_and_writes_the_commands_file(module, nibble, tiny, tmp_path):
+    text = "Some text to calibrate on. " * 40
+    options = {"type": "q4_k", "calibration_text": text, "calibration_tokens": 64, "device": "cpu"}
+    with pytest.raises(KeyboardInterrupt):
+        module.quantize(
+            tiny, tmp_path / "module.gguf", **options, progress=lambda *_: signal.raise_signal(signal.SIGINT)
+        )
+    assert not (tmp_path / "module.gguf").exists()
+    report = module.quantize(tiny, tmp_path / "module.gguf", **options)
+
+    flags = ["--type", "q4_k", "--calibration", "/dev/stdin", "--calibration-tokens", 64, "--device", "cpu"]
+    assert nibble("quantize", tiny, tmp_path / "command.gguf", *flags, input=text).stdout == report
+    assert (tmp_path / "module.gguf").read_bytes() == (tmp_path / "command.gguf").read_bytes()
+    assert sorted(os.listdir(tmp_path)) == ["command.gguf", "module.gguf"]
+
+
 def test_wrong_input_raises_with_the_cause(module, session, tiny, tmp_path):
     plain = module.Session(tiny, device="cpu", context=64)
     for cause, call in {
@@ -143,6 +159,7 @@ def test_wrong_input_raises_with_the_cause(module, session, tiny, tmp_path):
         'kv_bits is "3"': lambda: module.Session(tiny, kv_bits=3),
         "draft takes": lambda: module.Session(tiny, draft="ngrams"),
         "beyond the 1024": lambda: module.Session(tiny, context=5000),
+        "is the source": lambda: module.quantize(tiny, tiny, type="gqh4"),
         "the prompt is empty": lambda: session.generate([]).result(),
         "no token 5000": lambda: next(session.generate([5000])),
         "top-p is 2": lambda: session.chat("Hi", top_p=2).result(),

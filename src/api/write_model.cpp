@@ -1,6 +1,6 @@
-#include "write_model.h"
+#include "api/write_model.h"
 
-#include <fmt/base.h>
+#include <fmt/format.h>
 
 #include <filesystem>
 #include <map>
@@ -9,7 +9,6 @@
 #include "io/file.h"
 #include "io/gguf.h"
 #include "io/gguf_layout.h"
-#include "progress_bar.h"
 
 namespace nibble {
 namespace {
@@ -24,44 +23,49 @@ struct Tally {
     weights += weight.rows() * weight.cols();
     bytes += weight.bytes();
   }
-  void print(std::string_view label) const {
-    fmt::print("{:<8}{:>9}{:>14}{:>11.1f}{:>13.2f}\n", label, tensors, weights, bytes / 1e6, 8.0 * bytes / weights);
+  std::string row(std::string_view label) const {
+    return fmt::format("{:<8}{:>9}{:>14}{:>11.1f}{:>13.2f}\n", label, tensors, weights, bytes / 1e6,
+                       8.0 * bytes / weights);
   }
 };
 
-void print_sizes(const Checkpoint& checkpoint) {
+std::string size_table(const Checkpoint& checkpoint) {
   std::map<Format, Tally> tallies;
   Tally total;
   for (const Weight& weight : checkpoint.tensors) {
     tallies[weight.format].add(weight);
     total.add(weight);
   }
-  fmt::print("{:<8}{:>9}{:>14}{:>11}{:>13}\n", "type", "tensors", "weights", "MB", "bits/weight");
-  for (const auto& [format, tally] : tallies) tally.print(info(format).name);
-  total.print("total");
+  std::string table = fmt::format("{:<8}{:>9}{:>14}{:>11}{:>13}\n", "type", "tensors", "weights", "MB", "bits/weight");
+  for (const auto& [format, tally] : tallies) table += tally.row(info(format).name);
+  return table + total.row("total");
 }
 
-void print_fallbacks(const std::vector<Assignment>& assignments) {
+std::string describe_fallbacks(const std::vector<Assignment>& assignments) {
   std::map<std::tuple<Format, Format, int64_t>, int> counts;
   for (const auto& [tensor, wanted, format, super_weight] : assignments) {
     if (format != wanted && super_weight == 0) ++counts[{wanted, format, tensor.shape.back()}];
   }
+  std::string lines;
   for (const auto& [fallback, count] : counts) {
     const auto& [wanted, format, cols] = fallback;
-    fmt::print("{} {} {} instead of {}: a row of {} weights is not a multiple of {}\n", count,
-               count == 1 ? "tensor is" : "tensors are", info(format).name, info(wanted).name, cols,
-               info(wanted).block_weights);
+    lines += fmt::format("{} {} {} instead of {}: a row of {} weights is not a multiple of {}\n", count,
+                         count == 1 ? "tensor is" : "tensors are", info(format).name, info(wanted).name, cols,
+                         info(wanted).block_weights);
   }
+  return lines;
 }
 
-void print_super_weights(const std::vector<Assignment>& assignments) {
+std::string describe_super_weights(const std::vector<Assignment>& assignments) {
+  std::string lines;
   for (const auto& [tensor, wanted, format, super_weight] : assignments) {
     if (super_weight == 0) continue;
-    fmt::print(
+    lines += fmt::format(
         "{} is {} instead of {}: it has a super weight, {:.0f} times its column's mean, and low bits would "
         "drown that column\n",
         tensor.name, info(format).name, info(wanted).name, super_weight);
   }
+  return lines;
 }
 
 // If `source` is a part of a split file, the path of the part that is numbered like `output`.
@@ -73,14 +77,6 @@ std::string sibling_part(const std::string& source, const std::string& output) {
 }
 
 }  // namespace
-
-void add_output_flags(CLI::App& command, OutputFlags& output) {
-  command.add_option("OUT", output.path, "The GGUF file to write")->required();
-  command
-      .add_option("--split-size", output.split_bytes, "Write parts of about this size at most, such as 500MB or 4GiB")
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description("SIZE"))
-      ->check(CLI::PositiveNumber.description(""));
-}
 
 void check_output(const std::string& output, const std::string& source) {
   if (!is_file(output) || std::filesystem::is_empty(output)) return;
@@ -95,14 +91,14 @@ void check_output(const std::string& output, const std::string& source) {
   }
 }
 
-void write_model(const PlannedModel& model, const OutputFlags& output, const std::string& source) {
-  for (const std::string& path : gguf_paths(model.checkpoint, output.path, output.split_bytes))
-    check_output(path, source);
-  const std::vector<std::string> paths = write_gguf(model.checkpoint, output.path, progress_bar(), output.split_bytes);
-  print_sizes(model.checkpoint);
-  print_fallbacks(model.assignments);
-  print_super_weights(model.assignments);
-  if (paths.size() > 1) fmt::print("wrote {} parts; open the model as {}\n", paths.size(), paths.front());
+std::string write_model(const PlannedModel& model, const std::string& output, int64_t split_bytes,
+                        const std::string& source, const Progress& progress) {
+  for (const std::string& path : gguf_paths(model.checkpoint, output, split_bytes)) check_output(path, source);
+  const std::vector<std::string> paths = write_gguf(model.checkpoint, output, progress, split_bytes);
+  std::string report =
+      size_table(model.checkpoint) + describe_fallbacks(model.assignments) + describe_super_weights(model.assignments);
+  if (paths.size() > 1) report += fmt::format("wrote {} parts; open the model as {}\n", paths.size(), paths.front());
+  return report;
 }
 
 }  // namespace nibble
