@@ -33,7 +33,7 @@ Team::Team(int threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread] {
-        while (await(unclaimed_, [](int tasks) { return tasks != 0; }) != kDismissed) work(thread);
+        while (await(unclaimed_, [](int tasks) { return tasks > 0 || tasks <= kDismissed; }) > 0) work(thread);
       });
     }
   } catch (const std::system_error& error) {
@@ -60,12 +60,7 @@ void Team::run(const Job& job) {
 
 void Team::work(int thread) {
   int done = 0;
-  for (int left = unclaimed_; left > 0;) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-    job_.call(job_.body, job_.tasks - left, thread);
-    ++done;
-    left = unclaimed_;
-  }
+  for (int left = unclaimed_--; left > 0; left = unclaimed_--, ++done) job_.call(job_.body, job_.tasks - left, thread);
   if (done > 0 && unfinished_.fetch_sub(done) == done) unfinished_.notify_one();
 }
 

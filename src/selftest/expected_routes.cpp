@@ -14,12 +14,19 @@ bool has_wide_grid(const SharedWeight& weight) {
 }
 
 // Floats have no levels.
-bool needs_floats(const Op& op) {
-  return std::ranges::all_of(std::get<Linear>(op).segments, [](const SharedWeight& weight) {
-    return info(weight->format).block_weights == 1 || has_wide_grid(weight);
+bool takes_floats(const SharedWeight& weight) {
+  return info(weight->format).block_weights == 1 || has_wide_grid(weight);
+}
+bool needs_floats(const Op& op) { return std::ranges::all_of(std::get<Linear>(op).segments, takes_floats); }
+bool fits_int8(const Op& op) { return !needs_floats(op); }
+
+// The cpu back end folds every format but those of evenly spaced levels, whose names begin with a q.
+bool folds(const Op& op) {
+  return std::ranges::any_of(std::get<Linear>(op).segments, [](const SharedWeight& weight) {
+    return !takes_floats(weight) && !info(weight->format).name.starts_with('q');
   });
 }
-bool fits_int8(const Op& op) { return !needs_floats(op); }
+bool keeps_scales(const Op& op) { return fits_int8(op) && !folds(op); }
 
 bool lacks_int8_decoder(const SharedWeight& weight) {
   using enum Format;
@@ -40,8 +47,9 @@ constexpr ExpectedRoute kTable[] = {
     {"cpu", "linear.stream8", kDecode, 1, 1, fits_int8},
     {"cpu", "linear.tile8", kDecode, 2, kAnyWidth, fits_int8},
     {"cpu", "linear.float", kPrompt, 1, kAnyWidth, needs_floats},
-    {"cpu", "linear.stream8", kPrompt, 1, 1, fits_int8},
-    {"cpu", "linear.tile8", kPrompt, 2, kAnyWidth, fits_int8},
+    {"cpu", "linear.stream8", kPrompt, 1, 1, keeps_scales},
+    {"cpu", "linear.tile8", kPrompt, 2, kAnyWidth, keeps_scales},
+    {"cpu", "linear.fold8", kPrompt, 1, kAnyWidth, folds},
     {"cuda", "linear.stream8", kDecode, 1, 8},
     {"cuda", "linear.stream16", kDecode, 9, 16},
     {"cuda", "linear.stream32", kDecode, 17, 32},

@@ -19,6 +19,22 @@ TEST_CASE("a team runs every task once, with more threads than cores") {
   for (int task = 0; task < 20; ++task) CHECK(calls[task] == 100 * (20 - task));
 }
 
+TEST_CASE("a team shares out every item once, in few ranges") {
+  for (const int threads : {1, 2, 7}) {
+    Team team(threads);
+    for (const int count : {0, 1, 2, 6, 7, 8, 13, 14, 100, 4097}) {
+      std::vector<int> calls(count);
+      std::atomic<int> ranges = 0;
+      team.share(count, [&](int begin, int end, int /*thread*/) {
+        ++ranges;
+        for (int item = begin; item < end; ++item) ++calls[item];
+      });
+      CHECK(std::ranges::count(calls, 1) == count);
+      CHECK(ranges <= std::min(count, 13 * threads));
+    }
+  }
+}
+
 TEST_CASE("loops cover their ranges once, nested and from several threads") {
   constexpr int kRows = 37, kCols = 11, kRounds = 200;
   const auto sweep = [](std::vector<int>& calls) {

@@ -1,4 +1,4 @@
-// What the self-test suite does not ask of the cpu back end: other targets, thread counts, odd sizes and allocation.
+// The self-test suite on each vector target, and what it does not ask: thread counts, odd sizes and allocation.
 #include "backends/cpu/backend.h"
 
 #include <doctest/doctest.h>
@@ -132,10 +132,9 @@ std::vector<double> row_errors(const std::vector<float>& actual, const std::vect
   return errors;
 }
 
-TEST_CASE("the targets after the best pass the self-test suite too") {
-  const std::vector<std::string_view> targets = cpu_targets();
-  if (targets.size() == 1) MESSAGE("skipped: this machine runs only one target");
-  for (const std::string_view target : std::span(targets).subspan(1)) {
+TEST_CASE("every target passes the self-test suite") {
+  for (const std::string_view target : cpu_targets()) {
+    MESSAGE(std::string(target));
     const auto suite =
         selftest::make_suite("cpu", [&](const auto& options) { return make_cpu_backend(options, target); });
     for (const selftest::Case& test : suite.cases) {

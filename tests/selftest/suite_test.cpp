@@ -32,10 +32,9 @@ TEST_CASE("the reference back end passes") {
   check_cases(suite);
 }
 
-TEST_CASE("the cpu back end passes") {
-  const Suite suite = make_suite("cpu", [](const BackendOptions& options) { return make_cpu_backend(options); });
-  check_coverage(suite);
-  check_cases(suite);
+// tests/cpu runs them, on every vector target.
+TEST_CASE("every cpu route and threshold has a case") {
+  check_coverage(make_suite("cpu", [](const BackendOptions& options) { return make_cpu_backend(options); }));
 }
 
 #if NIBBLE_CUDA

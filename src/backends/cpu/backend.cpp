@@ -78,7 +78,7 @@ class CpuBackend final : public host::HostBackend {
 
   Ceilings measure_ceilings() const override {
     constexpr int64_t kTaskBytes = 2 << 20;
-    constexpr int kRounds = 4096;
+    constexpr int kRounds = 1024;
     const int reads = static_cast<int>(std::max<int64_t>(8 * host::last_level_cache_bytes(), 256 << 20) / kTaskBytes);
     const int multiplications = 16 * threads_;
     const host::Buffer memory(reads * kTaskBytes, host::Buffer::Pages::kHuge);
@@ -95,9 +95,9 @@ class CpuBackend final : public host::HostBackend {
 
   std::span<const Route> routes() const override { return kRoutes; }
 
-  const Route& route(const Op& op, RowKind /*kind*/, int rows) const override {
+  const Route& route(const Op& op, RowKind kind, int rows) const override {
     const auto* linear = std::get_if<Linear>(&op);
-    return linear ? planner_.route(*linear, rows) : first_route(op);
+    return linear ? planner_.route(*linear, kind, rows) : first_route(op);
   }
 
   host::Footprint footprint(const Op& op, const Limits& limits) const override {

@@ -20,7 +20,7 @@ struct Layout : ScratchLayout {
         state_floats(int64_t{op.key_size} * round_up(op.value_size, kStripCols)),
         head_floats(round_up(state_floats + context.limits.verify_rows * update_floats(op.key_size, op.value_size),
                              kLineFloats)),
-        row_floats(round_up(channels + 2 * op.value_heads, kLineFloats)),
+        row_floats(round_up(channels + Recurrence::kGates * op.value_heads, kLineFloats)),
         rows(add<float>(host::max_rows(context.limits) * row_floats)),
         trial(add<float>(int64_t{op.key_size} * kStripCols, context.threads)) {}
 
@@ -29,7 +29,7 @@ struct Layout : ScratchLayout {
   int64_t state_floats;
   int64_t head_floats;
   int64_t row_floats;
-  Part<float> rows;  // For each row: q, k and v as the recurrence takes them, then the decays, then the betas.
+  Part<float> rows;  // For each row: q, k and v as the recurrence takes them, then each value head's gates.
   Part<float> trial;
 };
 
@@ -54,7 +54,12 @@ class DeltaNetKernel {
   }
 
   const Route& operator()(const host::Pass& pass) const {
-    context_.team->run(pass.width(), [&](int row, int /*thread*/) { prepare(pass, row); });
+    context_.team->share(pass.width() * op_.key_heads, [&](int begin, int end, int /*thread*/) {
+      for (int row = begin / op_.key_heads; row * op_.key_heads < end; ++row) {
+        const int first = row * op_.key_heads;
+        prepare(pass, row, std::max(begin - first, 0), std::min(end - first, op_.key_heads));
+      }
+    });
     const int tasks_per_span = op_.value_heads + 1;
     context_.team->run(static_cast<int>(pass.spans.size()) * tasks_per_span, [&](int task, int thread) {
       int first_row = 0;
@@ -77,25 +82,40 @@ class DeltaNetKernel {
 
   float* prepared(const host::Pass& pass, int row) const { return layout_.rows.in(pass) + row * layout_.row_floats; }
 
-  void prepare(const host::Pass& pass, int index) const {
+  // Prepares one row for the key heads from `begin` to `end`, and for the value heads that read them.
+  void prepare(const host::Pass& pass, int index, int begin, int end) const {
     const host::Row& row = pass.rows[index];
     const ConvolutionInputs history = inputs(pass, index - (row.position - row.sequence().length));
     const float* taps[DeltaNet::kTaps];
     for (int tap = 0; tap < DeltaNet::kTaps; ++tap) taps[tap] = history.at(row.position - (DeltaNet::kTaps - 1) + tap);
     float* out = prepared(pass, index);
-    context_.kernels.convolve(taps, op_.convolution.data(), layout_.channels, out);
-    for (int head = 0; head < 2 * op_.key_heads; ++head) {
-      float* values = out + head * op_.key_size;
-      context_.kernels.normalise(values, head < op_.key_heads ? query_norm_ : key_norm_, values);
+    const auto convolve = [&](int first, int size) {
+      context_.kernels.convolve(taps, op_.convolution.data(), layout_.channels, first + begin * size,
+                                first + end * size, out);
+    };
+    const int keys = op_.key_heads * op_.key_size;
+    convolve(0, op_.key_size);
+    convolve(keys, op_.key_size);
+    for (int head = 0; head < op_.value_heads; head += op_.key_heads) {
+      convolve(2 * keys + head * op_.value_size, op_.value_size);
     }
 
     const float* a = pass.at(op_.in, index) + layout_.channels + op_.out.cols;
     const float* b = a + op_.value_heads;
-    for (int head = 0; head < op_.value_heads; ++head) {
-      const float step = a[head] + op_.step_bias[head];
-      const float softplus = std::max(step, 0.0F) + std::log1p(std::exp(-std::abs(step)));
-      out[layout_.channels + head] = std::exp(op_.decay[head] * softplus);
-      out[layout_.channels + op_.value_heads + head] = 1 / (1 + std::exp(-b[head]));
+    for (int key_head = begin; key_head < end; ++key_head) {
+      float* q = out + key_head * op_.key_size;
+      float* k = q + keys;
+      context_.kernels.normalise(q, query_norm_, q);
+      context_.kernels.normalise(k, key_norm_, k);
+      const float overlap = context_.kernels.dot(k, q, op_.key_size);
+      for (int head = key_head; head < op_.value_heads; head += op_.key_heads) {
+        const float step = a[head] + op_.step_bias[head];
+        const float softplus = std::max(step, 0.0F) + std::log1p(std::exp(-std::abs(step)));
+        float* gates = out + layout_.channels + head * Recurrence::kGates;
+        gates[Recurrence::kDecay] = std::exp(op_.decay[head] * softplus);
+        gates[Recurrence::kBeta] = 1 / (1 + std::exp(-b[head]));
+        gates[Recurrence::kOverlap] = overlap;
+      }
     }
   }
 
@@ -116,8 +136,7 @@ class DeltaNetKernel {
                             .q = in + key_head * op_.key_size,
                             .k = in + keys + key_head * op_.key_size,
                             .v = in + 2 * keys + first_value,
-                            .decay = in + layout_.channels + head,
-                            .beta = in + layout_.channels + op_.value_heads + head,
+                            .gates = in + layout_.channels + head * Recurrence::kGates,
                             .state = state,
                             .journal = state + layout_.state_floats,
                             .pending = span.sequence->pending,

@@ -1,14 +1,16 @@
-// Every target costs compile time, so x86 gets three: AVX-512 with VNNI, AVX2 and the baseline. The kernels need a
-// vector length that is known when compiling, which rules out SVE.
+// Every target costs compile time, so x86 gets three: AVX-512 with VNNI, AVX2 and the baseline. Arm gets NEON with and
+// without dot products. The kernels need a vector length that is known when compiling, which rules out SVE.
 #define HWY_DISABLED_TARGETS \
-  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3 | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2 | HWY_ALL_SVE | HWY_RVV)
+  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3 | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2 | HWY_NEON | HWY_ALL_SVE | HWY_RVV)
 
 #include "backends/cpu/kernels.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <map>
 #include <span>
 
 #undef HWY_TARGET_INCLUDE
@@ -38,6 +40,7 @@ namespace {
 const Kernels* kernels() {
   static const Kernels kKernels = {hwy::TargetName(HWY_TARGET),
                                    kLanes,
+                                   dot,
                                    normalise,
                                    gate,
                                    quantise,
@@ -60,14 +63,12 @@ HWY_AFTER_NAMESPACE();
 namespace nibble::cpu {
 
 std::vector<const Kernels*> supported_kernels() {
-  std::vector<std::pair<int64_t, const Kernels* (*)()>> targets;
-#define NIBBLE_ADD_TARGET(TARGET, NAMESPACE) targets.emplace_back(TARGET, NAMESPACE::kernels);
-  HWY_VISIT_TARGETS(NIBBLE_ADD_TARGET)
   std::vector<const Kernels*> supported;
-  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    for (const auto& [compiled, get] : targets) {
-      if (compiled == target) supported.push_back(get());
-    }
+  std::map<int64_t, const Kernels* (*)()> targets;  // A better target has a lower bit.
+#define NIBBLE_ADD_TARGET(TARGET, NAMESPACE) targets.emplace(TARGET, NAMESPACE::kernels);
+  HWY_VISIT_TARGETS(NIBBLE_ADD_TARGET)
+  for (const auto& [target, get] : targets) {
+    if (target & HWY_SUPPORTED_TARGETS) supported.push_back(get());
   }
   return supported;
 }

@@ -14,15 +14,18 @@ namespace nibble::cpu {
 struct alignas(32) InputBlock {
   int8_t values[kBlockCols];
   float scale;
-  // −kLevelBias times the sum of a group's values, which cancels the levels' bias: for the block's two halves, then
-  // for its four quarters.
-  int32_t corrections[6];
+  // −kLevelBias times the sum of a group's values, which cancels the levels' bias: for the whole block, then for its
+  // two halves, then for its four quarters.
+  int32_t corrections[7];
 
-  int32_t correction(int group_cols, int group) const { return corrections[kBlockCols / group_cols - 2 + group]; }
+  int32_t correction(int group_cols, int group) const { return corrections[kBlockCols / group_cols - 1 + group]; }
 };
 
-// How a segment of a linear operator is multiplied. The two integer methods give the same bits.
-enum class Method { kFloat, kStream8, kTile8 };
+// How a segment of a linear operator is multiplied. kStream8 and kTile8 give the same bits.
+enum class Method { kFloat, kStream8, kTile8, kFold8 };
+
+// A few tokens are multiplied so many at a time, so a product's inputs and sums need room for this many more.
+constexpr int kStreamTokens = 4;
 
 // Some panels of a matrix times some tokens.
 struct Product {
@@ -35,7 +38,7 @@ struct Product {
   const InputBlock* blocks;  // [block][token], for the others.
   int64_t block_stride;
   const float* bias;  // Null, or one for each row of the matrix.
-  float* sums;        // [panel][token][row]; the result, before the levels' unit and the bias.
+  float* sums;        // [panel][token][row]; the result, before the matrix's multiplier and the bias.
 };
 
 // The cache and the recurrent state are cut into strips of this many columns.
@@ -61,15 +64,16 @@ struct Queries {
 
 // One value head of DeltaNet over one span.
 struct Recurrence {
+  enum Gate : uint8_t { kDecay, kBeta, kOverlap, kGates };  // The overlap is k · q.
+
   int key_size;
   int value_size;
   int rows;
-  int64_t stride;  // From row to row of these five.
+  int64_t stride;  // From row to row of these four.
   const float* q;
   const float* k;
   const float* v;
-  const float* decay;
-  const float* beta;
+  const float* gates;
   float* state;    // [strip][key][column].
   float* journal;  // Updates of update_floats each.
   int pending;
@@ -85,6 +89,7 @@ struct Kernels {
   std::string_view target;
   int lanes;  // Floats in a vector.
 
+  float (*dot)(const float* a, const float* b, int size);
   // out = norm(x), perhaps in place.
   void (*normalise)(const float* x, const Norm& norm, float* out);
   // out = x ⊙ sigmoid(gate), or x ⊙ silu(gate).
@@ -101,7 +106,8 @@ struct Kernels {
   void (*attend)(const Queries& queries);
 
   // out = silu(Σ taps[tap] ⊙ inputs[tap]), where a null input is zero and `taps` is [tap][channel].
-  void (*convolve)(const float* const* inputs, const float* taps, int channels, float* out);
+  // Only the channels from `begin` to `end` are computed.
+  void (*convolve)(const float* const* inputs, const float* taps, int channels, int begin, int end, float* out);
   void (*recur)(const Recurrence& head);
 
   // For the ceilings: the first reads memory, and the second returns the integer operations that it did.

@@ -17,22 +17,22 @@ inline constexpr auto kRoutes =
     host::with_shared_routes(Route{"linear", "linear.float", Rounding::kFloat32, Rounding::kFloat32},
                              Route{"linear", "linear.stream8", Rounding::kInt8, Rounding::kInt8},
                              Route{"linear", "linear.tile8", Rounding::kInt8, Rounding::kInt8},
+                             Route{"linear", "linear.fold8", Rounding::kInt8, Rounding::kInt8},
                              Route{"embed", "embed.packed", Rounding::kFloat32, Rounding::kFloat32},
                              Route{"attention", "attention.paged16", Rounding::kFloat16, Rounding::kFloat32},
                              Route{"deltanet", "deltanet.recurrent", Rounding::kFloat32, Rounding::kFloat32});
-inline constexpr const Route& kEmbedRoute = kRoutes[3];
-inline constexpr const Route& kAttentionRoute = kRoutes[4];
-inline constexpr const Route& kDeltaNetRoute = kRoutes[5];
+inline constexpr const Route& kEmbedRoute = kRoutes[4];
+inline constexpr const Route& kAttentionRoute = kRoutes[5];
+inline constexpr const Route& kDeltaNetRoute = kRoutes[6];
 
-// Picks the method for each segment of a linear operator. The operator's route is that of its integer segments, if it
-// has any.
+// Picks the method for each segment of a linear operator. The operator's route is that of the last `Method` among them.
 class Planner {
  public:
   // Throws InvalidInput if the forced route does not exist.
   explicit Planner(const BackendOptions& options);
 
-  Method method(const LevelTable& table, int rows) const;
-  const Route& route(const Linear& op, int rows) const;
+  Method method(const LevelTable& table, RowKind kind, int rows) const;
+  const Route& route(const Linear& op, RowKind kind, int rows) const;
 
  private:
   bool floats_only_;

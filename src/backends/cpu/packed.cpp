@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <set>
+#include <span>
 
 #include "core/faults.h"
 #include "core/parallel.h"
@@ -27,16 +29,58 @@ class Lane {
   int row_;
 };
 
+// IQ2 and IQ3 as formats of levels: a code is the rank of a weight's magnitude, with its sign in the top bit.
+template <typename F>
+struct Ranks {
+  static constexpr int kSignBit = packing_of<F>().bits - 1;
+
+  Ranks() {
+    const std::span codebook(F::codebook(), F::kRows * F::kVector);
+    const std::set<uint8_t> distinct(codebook.begin(), codebook.end());
+    std::ranges::copy(distinct, magnitudes.begin());
+    for (size_t i = 0; i < codebook.size(); ++i) {
+      const auto rank = static_cast<uint32_t>(std::ranges::find(magnitudes, codebook[i]) - magnitudes.begin());
+      quads[i / kQuadCols] |= rank << i % kQuadCols * 8;
+    }
+  }
+
+  float level(int code) const {
+    return magnitudes[bits(code, 0, kSignBit)] * (code >> kSignBit ? -F::kUnit : F::kUnit);
+  }
+
+  uint32_t quad_codes(const typename F::Block& block, unsigned first) const {
+    const uint32_t signs = bits(F::signs(block, first / 8), first % 8, kQuadCols);
+    const uint32_t sign_bytes = signs * 0x00204081U & 0x01010101U;
+    const unsigned start = F::index(block, first / F::kVector) * F::kVector + first % F::kVector;
+    return quads[start / kQuadCols] | sign_bytes << kSignBit;
+  }
+
+  std::array<uint8_t, 1 << kSignBit> magnitudes = {};
+  std::array<uint32_t, F::kRows* F::kVector / kQuadCols> quads = {};  // The codebook, with a byte for each rank.
+};
+
+template <typename F>
+const Ranks<F> kRanks;
+
+// A byte for each of the four weights from `first`.
+template <typename F>
+[[gnu::always_inline]] inline uint32_t quad_codes(const typename F::Block& block, int first) {
+  if constexpr (CodebookFormat<F>) {
+    return kRanks<F>.quad_codes(block, first);
+  } else {
+    uint32_t codes = 0;
+#pragma GCC unroll 4
+    for (int i = 0; i < kQuadCols; ++i) codes |= static_cast<uint32_t>(F::code(block, first + i)) << 8 * i;
+    return codes;
+  }
+}
+
 // The words of the unit that starts at weight `first` of a file's block.
 template <typename F>
 [[gnu::always_inline]] inline auto unit_words(const typename F::Block& block, int first) {
   constexpr int kBits = packing_of<F>().bits;
   std::array<uint32_t, kBits> words = {};
-  if constexpr (CodebookFormat<F> && kBits == 8) {
-    for (int i = 0; i < kUnitCols; ++i) {
-      words[i / 4] |= static_cast<uint32_t>(F::signed_magnitude(block, first + i) + kLevelBias) << i % 4 * 8;
-    }
-  } else if constexpr (CodebookFormat<F>) {
+  if constexpr (packing_of<F>().levels == Levels::kCodebook) {
     for (int vector = 0; vector < 4; ++vector) {
       words[0] |= static_cast<uint32_t>(F::index(block, first / 8 + vector)) << 8 * vector;
       words[1] |= static_cast<uint32_t>(F::signs(block, first / 8 + vector)) << 8 * vector;
@@ -45,11 +89,7 @@ template <typename F>
     static constexpr auto kPieces = pieces_of(kBits);
 #pragma GCC unroll 8
     for (int quad = 0; quad < kUnitQuads; ++quad) {
-      uint32_t codes = 0;
-#pragma GCC unroll 4
-      for (int i = 0; i < kQuadCols; ++i) {
-        codes |= static_cast<uint32_t>(F::code(block, first + quad * kQuadCols + i)) << 8 * i;
-      }
+      const uint32_t codes = quad_codes<F>(block, first + quad * kQuadCols);
 #pragma GCC unroll 3
       for (const Piece& piece : kPieces[quad]) words[piece.vector] |= (codes & piece.mask * 0x01010101U) << piece.shift;
     }
@@ -67,7 +107,7 @@ uint32_t group_fields(const typename F::Block& block, int first) {
   } else if constexpr (HasOffsets<F>) {
     return F::factor(block, group) | F::offset_factor(block, group) << kPacking.field_bits;
   } else if constexpr (HasFactors<F>) {
-    return static_cast<uint8_t>(F::factor(block, group));
+    return static_cast<uint8_t>(F::factor(block, group) / (kPacking.scales == Scales::kOdd ? 2 : 1));
   } else if constexpr (kPacking.scales == Scales::kE4m3) {
     return block.d[group].bits;
   } else {
@@ -122,6 +162,31 @@ int64_t target_panel(int64_t panel, int panels) {
   return injected("tile_index_bit") && (panel ^ 1) < panels ? panel ^ 1 : panel;
 }
 
+template <typename F>
+constexpr float denominator_of() {
+  if constexpr (CodebookFormat<F>) return 1 / F::kUnit;
+  return HasGrids<F> ? 127 : F::kFormat == Format::kNvfp4 ? 2 : 1;  // NVFP4's levels are halves.
+}
+
+template <typename F>
+float level_of(int code, const Header& header) {
+  if constexpr (CodebookFormat<F>) {
+    return kRanks<F>.level(code);
+  } else {
+    return F::level(code, header);
+  }
+}
+
+// What PackedBlock::scale leaves out.
+float matrix_scale(Scales scales, const Header& header) {
+  switch (scales) {
+    case Scales::kOdd: return 2;
+    case Scales::kRatio: return header.scale / 15;
+    case Scales::kE4m3: return header.divides ? 1 / header.scale : header.scale;
+    default: return 1;
+  }
+}
+
 }  // namespace
 
 Packing packing_of(Format format) {
@@ -130,16 +195,19 @@ Packing packing_of(Format format) {
 
 LevelTable level_table(Format format, const Header& header) {
   return visit_format(format, [&]<typename F> {
-    LevelTable table = {.fits_int8 = !FloatFormat<F>};
-    if constexpr (CodebookFormat<F>) table.unit = F::kUnit;
-    if constexpr (packing_of<F>().levels == Levels::kTable) {
-      // NVFP4's levels are halves, and IQ4's are whole.
-      constexpr float kDenominator = HasGrids<F> ? 127 : F::kFormat == Format::kNvfp4 ? 2 : 1;
-      table.unit = 1 / kDenominator;
-      for (int code = 0; code < 1 << F::kBits; ++code) {
-        const float level = F::level(code, header);
-        table.exact[code] = level;
-        table.biased[code] = static_cast<uint8_t>(std::lrint(level * kDenominator) + kLevelBias);
+    constexpr Packing kPacking = packing_of<F>();
+    constexpr float kDenominator = denominator_of<F>();
+    LevelTable table = {.unit = 1 / kDenominator,
+                        .fits_int8 = !FloatFormat<F>,
+                        .folds = kPacking.levels == Levels::kTable || kPacking.levels == Levels::kCodebook};
+    if constexpr (kPacking.levels == Levels::kCodebook) {
+      table.largest = std::ranges::max(std::span(F::codebook(), F::kRows * F::kVector));
+    } else if constexpr (kPacking.bits < 8) {
+      for (size_t index = 0; index < table.rounded.size(); ++index) {
+        const float level = level_of<F>(bits(index, 0, kPacking.bits), header);
+        if (index < table.exact.size()) table.exact[index] = level;
+        table.rounded[index] = static_cast<int8_t>(std::lrint(level * kDenominator));
+        table.largest = std::max(table.largest, std::abs(table.rounded[index]));
         if (level != 0 && std::abs(level) * kDenominator < 1) table.fits_int8 = false;
       }
     }
@@ -153,8 +221,9 @@ int64_t Packed::bytes(const Weight& weight, int lanes) {
 
 Packed::Packed(const Matrix& matrix, int lanes)
     : format(matrix.format),
-      header(matrix.header),
+      header(format == Format::kGqh2C ? Header{} : matrix.header),
       table(level_table(format, header)),
+      multiplier(table.unit * matrix_scale(packing_of(format).scales, header)),
       rows(static_cast<int>(matrix.rows)),
       cols(static_cast<int>(matrix.cols)),
       panels(ceil_div(rows, kPanelVectors * lanes)),
@@ -164,7 +233,6 @@ Packed::Packed(const Matrix& matrix, int lanes)
   const int panel_rows = kPanelVectors * lanes;
   const int blocks = ceil_div(cols, kBlockCols);
   if (format == Format::kFp8) row_scales.resize(int64_t{panels} * panel_rows, 1);
-  if (format == Format::kGqh2C) header = {};
 
   const auto pack_panel = [&]<typename F>(int64_t panel) {
     uint8_t* out = memory.data<uint8_t>() + target_panel(panel, panels) * panel_bytes;

@@ -30,7 +30,7 @@ constexpr int kQuadCols = 4;
 constexpr int kTileBlocks = kTileCols / kBlockCols;
 constexpr int kUnitQuads = kUnitCols / kQuadCols;
 
-// Integer dot products take one unsigned operand, so a signed level is multiplied as level + kLevelBias.
+// x86's dot products take one unsigned operand, so they multiply a signed level as level + kLevelBias.
 constexpr int kLevelBias = 128;
 
 // How a code becomes a level.
@@ -44,6 +44,7 @@ enum class Levels : uint8_t {
 // What a group stores of its scale.
 enum class Scales : uint8_t {
   kFactor,  // A multiplier of d; with offsets, one of dmin follows.
+  kOdd,     // Half of an odd multiplier of d, rounded down.
   kRatio,   // Fifteenths of d times the header's scale.
   kHalf,    // The scale itself; with offsets, the negated offset follows.
   kPower,   // A PowerOfTwo.
@@ -82,8 +83,10 @@ constexpr Packing packing_of() {
     return {.bits = 8 * sizeof(typename F::Block)};
   } else if constexpr (F::kFormat == Format::kGqh2C) {
     return {Levels::kCodebook, 2, 0, F::kGroup, Scales::kRatio, 4};
-  } else if constexpr (CodebookFormat<F>) {  // Looked up when they are packed.
-    return {Levels::kInteger, 8, kLevelBias, F::kGroup, Scales::kFactor, 8};
+  } else if constexpr (CodebookFormat<F>) {
+    // IQ2 has three magnitudes and IQ3 eight. A code for each weight takes more room than an index for each vector,
+    // but a shuffle is a dozen times as fast as a gather.
+    return {Levels::kTable, F::kVector == 8 ? 3 : 4, 0, F::kGroup, Scales::kOdd, 4};
   } else {
     Packing packing = {Levels::kTable, F::kBits, 0, F::kGroup, Scales::kHalf, 16, HasOffsets<F>};
     if constexpr (HasIntegerLevels<F>) {
@@ -132,9 +135,11 @@ constexpr auto pieces_of(int bits) {
 // A format's levels, exactly and as the integer routes multiply them.
 struct LevelTable {
   std::array<float, 16> exact = {};
-  std::array<uint8_t, 16> biased = {};  // level / unit + kLevelBias, rounded.
-  float unit = 1;                       // Also that of the levels which need no table.
-  bool fits_int8 = false;               // No level is under a 127th of the largest, so none rounds to zero.
+  std::array<int8_t, 64> rounded = {};  // level / unit, for the code in the low bits of the index.
+  int largest = 0;                      // Of the magnitudes of level / unit, if the format folds.
+  float unit = 1;
+  bool fits_int8 = false;  // No level is under a 127th of the largest, so none rounds to zero.
+  bool folds = false;      // Levels are looked up, and so cost a whole byte whether or not their scales are in them.
 };
 
 LevelTable level_table(Format format, const Header& header);
@@ -150,6 +155,7 @@ struct Packed {
   Format format;
   Header header;
   LevelTable table;
+  float multiplier;  // What the integer routes leave out until the end: the levels' unit, and the header's scale.
   int rows;
   int cols;
   int panels;

@@ -2,9 +2,9 @@
 
 uint32_t read_memory(const uint8_t* bytes, int64_t count) {
   Bytes sum = hn::Zero(kU8);
-  for (int64_t line = 0; line < count; line += host::kCacheLineBytes) {
+  for (int64_t line = 0; line < count; line += kLineBytes) {
     hwy::Prefetch(bytes + line + kAheadBytes);
-    NIBBLE_UNROLLED(vector, host::kCacheLineBytes / kVectorBytes) {
+    NIBBLE_UNROLLED(vector, kLineBytes / kVectorBytes) {
       sum = sum + hn::LoadU(kU8, bytes + line + vector * kVectorBytes);
     }
   }
@@ -13,11 +13,12 @@ uint32_t read_memory(const uint8_t* bytes, int64_t count) {
 
 double multiply_registers(int rounds) {
   constexpr int kTokens = 96;
-  const OpenBlock block = {};
+  const OpenTile tile = {.count = kTileBlocks};
   const InputBlock inputs[kTokens] = {};
   float sums[kTokens * kPanelRows] = {};
-  for (int round = 0; round < rounds; ++round)
-    multiply_open<operand_of(packing_of<Q4_0>())>({&block, 1}, inputs, 0, kTokens, sums);
+  for (int round = 0; round < rounds; ++round) {
+    multiply_open<kPairwise ? operand_of(packing_of<Q4_0>()) : kFolded>(tile, inputs, 0, kTokens, sums);
+  }
   hwy::PreventElision(sums[0]);
-  return 2.0 * rounds * kTokens * kPanelRows * kBlockCols;
+  return 2.0 * rounds * kTokens * kPanelRows * kTileCols;
 }

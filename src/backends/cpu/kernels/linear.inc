@@ -1,30 +1,44 @@
 // The linear operator. Every method adds a row's blocks in order, one lane at a time, so how panels and tokens are
 // shared out or tiled cannot change a bit.
 
-void quantise(const float* x, int cols, InputBlock* blocks, int64_t block_stride) {
+// `x` has a whole block.
+HWY_INLINE void quantise_block(const float* x, InputBlock& block) {
   constexpr int kVectors = kBlockCols / kLanes;
-  for (int first = 0; first < cols; first += kBlockCols, blocks += block_stride) {
-    // Magnitudes order as their bits do, and there a NaN is the largest: it reaches the scale, and so the output.
-    Ints largest_bits = hn::Zero(kI32);
-    for (int vector = 0; vector < kVectors; ++vector) {
-      largest_bits = hn::Max(largest_bits, hn::BitCast(kI32, hn::Abs(load(x, first + vector * kLanes, cols))));
-    }
-    const auto largest = std::bit_cast<float>(hn::ReduceMax(kI32, largest_bits));
-    const Reals multiplier = all(std::min(127 / largest, std::numeric_limits<float>::max()));
-    blocks->scale = largest / 127;
-
-    int32_t* corrections = blocks->corrections;
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      Ints sum = hn::Zero(kI32);
-      for (int i = 16 * quarter; i < 16 * (quarter + 1); i += kLanes) {
-        const Ints values = hn::NearestInt(load(x, first + i, cols) * multiplier);
-        hn::StoreU(hn::DemoteTo(kNarrow<int8_t>, values), kNarrow<int8_t>, blocks->values + i);
-        sum = sum + values;
-      }
-      corrections[2 + quarter] = hn::ReduceSum(kI32, sum * hn::Set(kI32, -kLevelBias));
-    }
-    for (int i = 0; i < 2; ++i) corrections[i] = corrections[2 * i + 2] + corrections[2 * i + 3];
+  Ints largest_bits = hn::Zero(kI32);
+  NIBBLE_UNROLLED(vector, kVectors) {
+    const Reals values = load(x + vector * kLanes);
+    largest_bits = hn::Max(largest_bits, magnitude_bits(values));
+    // Once each pair of values adds up to at most 128, its products with any two bytes add up to a 16-bit number.
+    if constexpr (kPairwise) largest_bits = hn::Max(largest_bits, magnitude_bits(values + hn::Reverse2(kF32, values)));
   }
+  const auto largest = std::bit_cast<float>(hn::ReduceMax(kI32, largest_bits));
+  const Reals multiplier = all(std::min(127 / largest, std::numeric_limits<float>::max()));
+  block.scale = largest / 127;
+
+  uint64_t octets[kBlockCols / 8];  // The sums of eight values, each raised by 128.
+  NIBBLE_UNROLLED(part, kBlockCols / kVectorBytes) {
+    const int first = part * kVectorBytes;
+    Ints rounded[4];
+    NIBBLE_UNROLLED(vector, 4) { rounded[vector] = hn::NearestInt(load(x + first + vector * kLanes) * multiplier); }
+    const auto values = hn::OrderedDemote2To(kI8, hn::OrderedDemote2To(kI16, rounded[0], rounded[1]),
+                                             hn::OrderedDemote2To(kI16, rounded[2], rounded[3]));
+    hn::StoreU(values, kI8, block.values + first);
+    hn::StoreU(hn::SumsOf8(hn::BitCast(kU8, values) ^ hn::Set(kU8, 128)), hn::ScalableTag<uint64_t>(),
+               octets + first / 8);
+  }
+  NIBBLE_UNROLLED(quarter, 4) {
+    const auto raised = static_cast<int32_t>(octets[2 * quarter] + octets[2 * quarter + 1]);
+    block.corrections[3 + quarter] = -kLevelBias * (raised - 16 * 128);
+  }
+  for (const int i : {2, 1, 0}) block.corrections[i] = block.corrections[2 * i + 1] + block.corrections[2 * i + 2];
+}
+
+void quantise(const float* x, int cols, InputBlock* blocks, int64_t block_stride) {
+  for (; cols >= kBlockCols; cols -= kBlockCols, x += kBlockCols, blocks += block_stride) quantise_block(x, *blocks);
+  if (cols == 0) return;
+  float padded[kBlockCols] = {};
+  std::copy_n(x, cols, padded);
+  quantise_block(padded, *blocks);
 }
 
 // Makes the compiler finish a sum here. GCC otherwise defers a chain of integer additions and spills all their terms.
@@ -41,21 +55,17 @@ template <Operand kOperand>
 class GroupDot {
  public:
   HWY_INLINE void start(int32_t correction) {
-    constexpr bool kCorrects = kOperand.bias != 0 && !kSigned;
-    sum_ = kCorrects ? hn::ShiftRight<7 - std::countr_zero<uint8_t>(kOperand.bias) % 8>(hn::Set(kI32, correction))
-                     : hn::Zero(kI32);
+    constexpr int kShift = 7 - std::countr_zero<uint8_t>(kOperand.bias) % 8;
+    sum_ = kOperand.bias == 0 ? hn::Zero(kI32) : hn::ShiftRight<kShift>(hn::Set(kI32, correction));
   }
 
   // `index` counts the quads of the group.
   HWY_INLINE void add(int index, Bytes levels, hn::Vec<decltype(kI8)> values) {
-    if constexpr (!kPairwise) {
+    if constexpr (kVnni) {
       sum_ = hn::SumOfMulQuadAccumulate(kI32, levels, values, sum_);
+    } else if constexpr (!kPairwise) {
+      sum_ = hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(kI8, levels), values, sum_);
     } else {
-      if constexpr (kSigned) {
-        const auto level = hn::BitCast(kI8, levels ^ hn::Set(kU8, kLevelBias));
-        values = hn::IfNegativeThenNegOrUndefIfZero(level, values);
-        levels = hn::BitCast(kU8, hn::Abs(level));
-      }
       const auto pairs = hn::SatWidenMulPairwiseAdd(kI16, levels, values);
       pairs_ = index % kRun == 0 ? pairs : settled(pairs_ + pairs);
       if ((index + 1) % kRun == 0) sum_ = settled(sum_ + hn::WidenMulPairwiseAdd(kI32, pairs_, hn::Set(kI16, 1)));
@@ -65,21 +75,17 @@ class GroupDot {
   HWY_INLINE Reals result() const { return hn::ConvertTo(kF32, sum_); }
 
  private:
-  // A level of a full byte gives its sign to the value, which leaves seven bits.
-  static constexpr bool kSigned = kPairwise && kOperand.bits == 8;
   // The quads whose pairs fit 16 bits together.
-  static constexpr int kRun = std::min(1 << std::max(7 - kOperand.bits, 0), kOperand.group / kQuadCols);
+  static constexpr int kRun = std::min(256 >> kOperand.bits, kOperand.group / kQuadCols);
 
   Ints sum_;
   hn::Vec<decltype(kI16)> pairs_;
 };
 
-// sums += one group of weights · the tokens' inputs.
 template <Operand kOperand, int kTokens, typename Block>
-HWY_INLINE void multiply_group(const Block& weights, int group, const InputBlock* inputs,
-                               Reals (&sums)[kTokens][kPanelVectors]) {
+HWY_INLINE void dot_group(const Block& weights, int group, const InputBlock* inputs,
+                          GroupDot<kOperand> (&dots)[kTokens][kPanelVectors]) {
   constexpr int kGroupQuads = kOperand.group / kQuadCols;
-  GroupDot<kOperand> dots[kTokens][kPanelVectors];
   NIBBLE_UNROLLED(token, kTokens) {
     NIBBLE_UNROLLED(half, kPanelVectors) { dots[token][half].start(inputs[token].correction(kOperand.group, group)); }
   }
@@ -93,6 +99,14 @@ HWY_INLINE void multiply_group(const Block& weights, int group, const InputBlock
       NIBBLE_UNROLLED(half, kPanelVectors) { dots[token][half].add(index, levels[half], values); }
     }
   }
+}
+
+// sums += one group of weights · the tokens' inputs.
+template <Operand kOperand, int kTokens, typename Block>
+HWY_INLINE void multiply_group(const Block& weights, int group, const InputBlock* inputs,
+                               Reals (&sums)[kTokens][kPanelVectors]) {
+  GroupDot<kOperand> dots[kTokens][kPanelVectors];
+  dot_group(weights, group, inputs, dots);
   NIBBLE_UNROLLED(half, kPanelVectors) {
     const Reals scale = weights.scale(group, half);
     NIBBLE_UNROLLED(token, kTokens) {
@@ -125,25 +139,52 @@ HWY_INLINE void multiply_block(const Block& weights, const InputBlock* inputs, f
   }
 }
 
+// A block is one group here, so floats take a seventeenth of the multipliers' time, against a quarter without folding.
+template <int kTokens>
+HWY_INLINE void multiply_folded(const OpenTile& tile, const InputBlock* inputs, int64_t block_stride,
+                                float* __restrict sums) {
+  Reals unscaled[kTokens][kPanelVectors];
+  NIBBLE_UNROLLED(token, kTokens) { unscaled[token][0] = unscaled[token][1] = all(0); }
+  for (int block = 0; block < tile.count; ++block, inputs += block_stride) {
+    GroupDot<kFolded> dots[kTokens][kPanelVectors];
+    dot_group(tile.blocks[block], 0, inputs, dots);
+    NIBBLE_UNROLLED(token, kTokens) {
+      NIBBLE_UNROLLED(half, kPanelVectors) {
+        Reals& sum = unscaled[token][half];
+        sum = hn::MulAdd(dots[token][half].result(), all(inputs[token].scale), sum);
+      }
+    }
+  }
+  NIBBLE_UNROLLED(token, kTokens) {
+    NIBBLE_UNROLLED(half, kPanelVectors) {
+      float* sum = sums + token * kPanelRows + half * kLanes;
+      store(hn::MulAdd(unscaled[token][half], tile.steps[half], load(sum)), sum);
+    }
+  }
+}
+
 float* sums_of(const Product& product, int panel, int token) {
   return product.sums + (panel * product.tokens + token) * kPanelRows;
 }
 
-// Decodes in registers, in the order of memory.
-template <Packing kPacking>
+// Decodes in registers, in the order of memory, once for every kTokens tokens. The last of those may lie past the
+// product's, and their sums are dropped.
+template <Packing kPacking, int kTokens>
 void stream(const Product& product) {
   const Packed& weights = *product.weights;
-  const Bytes table = hn::LoadDup128(kU8, weights.table.biased.data());
+  const Bytes table = level_bytes<kPacking>(weights.table);
   const int blocks = ceil_div(weights.cols, kBlockCols);
   for (int panel = 0; panel < product.panels; ++panel) {
-    for (int token = 0; token < product.tokens; ++token) {
-      const uint8_t* bytes = weights.panel(product.first_panel + panel);
-      const InputBlock* input = product.blocks + token;
-      float* sums = sums_of(product, panel, token);
-      for (int block = 0; block < blocks; ++block, input += product.block_stride) {
-        const PackedBlock<kPacking> packed(bytes, block, weights.header, table);
-        packed.prefetch_ahead();
-        multiply_block<operand_of(kPacking), 1>(packed, input, sums);
+    const uint8_t* bytes = weights.panel(product.first_panel + panel);
+    float* sums = sums_of(product, panel, 0);
+    std::fill_n(sums, round_up(product.tokens, kTokens) * kPanelRows, 0);
+    for (int block = 0; block < blocks; ++block) {
+      const PackedBlock<kPacking> packed(bytes, block, table);
+      packed.prefetch_ahead();
+      const InputBlock* inputs = product.blocks + block * product.block_stride;
+      for (int token = 0; token < product.tokens; token += kTokens) {
+        std::atomic_signal_fence(std::memory_order_seq_cst);  // Or the decoding is hoisted, and spills.
+        multiply_block<operand_of(kPacking), kTokens>(packed, inputs + token, sums + token * kPanelRows);
       }
     }
   }
@@ -155,9 +196,11 @@ template <typename Visit>
 HWY_INLINE void for_each_tile(const Product& product, const Visit& visit) {
   constexpr int kFewTokens = 32;
   const int blocks = ceil_div(product.weights->cols, kBlockCols);
+  std::fill(product.sums, sums_of(product, product.panels, 0), 0);
   if (product.tokens <= kFewTokens) {
+    const int step = product.method == Method::kFold8 ? kTileBlocks : 1;
     for (int panel = 0; panel < product.panels; ++panel) {
-      for (int block = 0; block < blocks; ++block) visit(panel, block, 1);
+      for (int block = 0; block < blocks; block += step) visit(panel, block, std::min(step, blocks - block));
     }
   } else {
     for (int first = 0; first < blocks; first += kTileBlocks) {
@@ -166,17 +209,21 @@ HWY_INLINE void for_each_tile(const Product& product, const Visit& visit) {
   }
 }
 
-// Takes as many tokens at a time as the registers hold sums for, and the rest in smaller steps.
+// Takes as many tokens at a time as the registers hold sums for, and then the rest.
 template <Operand kOperand, int kTokens = kManyRegisters ? 6 : 4>
-HWY_NOINLINE void multiply_open(std::span<const OpenBlock> tile, const InputBlock* inputs, int64_t block_stride,
-                                int tokens, float* sums) {
+HWY_NOINLINE void multiply_open(const OpenTile& tile, const InputBlock* inputs, int64_t block_stride, int tokens,
+                                float* sums) {
   for (; tokens >= kTokens; tokens -= kTokens, inputs += kTokens, sums += kTokens * kPanelRows) {
-    for (size_t block = 0; block < tile.size(); ++block) {
-      multiply_block<kOperand, kTokens>(tile[block], inputs + block * block_stride, sums);
+    if constexpr (kOperand.group == kFolded.group) {
+      multiply_folded<kTokens>(tile, inputs, block_stride, sums);
+    } else {
+      for (int block = 0; block < tile.count; ++block) {
+        multiply_block<kOperand, kTokens>(tile.blocks[block], inputs + block * block_stride, sums);
+      }
     }
   }
   if constexpr (kTokens > 1) {
-    if (tokens > 0) multiply_open<kOperand, (kTokens > 4 ? 2 : 1)>(tile, inputs, block_stride, tokens, sums);
+    if (tokens > 0) multiply_open<kOperand, kTokens - 1>(tile, inputs, block_stride, tokens, sums);
   }
 }
 
@@ -184,13 +231,18 @@ HWY_NOINLINE void multiply_open(std::span<const OpenBlock> tile, const InputBloc
 template <Packing kPacking>
 void multiply_tiles(const Product& product) {
   const Packed& weights = *product.weights;
-  OpenBlock tile[kTileBlocks];
+  const Bytes table = level_bytes<kPacking>(weights.table);
+  const bool folds = product.method == Method::kFold8;
+  auto* const multiply = folds ? multiply_open<kFolded> : multiply_open<operand_of(kPacking)>;
+  OpenTile tile;
   for_each_tile(product, [&](int panel, int first, int blocks) HWY_ATTR {
+    tile.count = blocks;
     for (int block = 0; block < blocks; ++block) {
-      open<kPacking>(weights, product.first_panel + panel, first + block, weights.table.biased.data(), tile[block]);
+      open<kPacking>(weights.panel(product.first_panel + panel), first + block, table, tile.blocks[block]);
     }
-    multiply_open<operand_of(kPacking)>(std::span(tile, blocks), product.blocks + first * product.block_stride,
-                                        product.block_stride, product.tokens, sums_of(product, panel, 0));
+    if (folds) fold<kPacking.group>(weights.table.largest, tile);
+    multiply(tile, product.blocks + first * product.block_stride, product.block_stride, product.tokens,
+             sums_of(product, panel, 0));
   });
 }
 
@@ -232,31 +284,54 @@ void multiply_widened(const Product& product) {
 template <Packing kPacking>
 void multiply_integers(const Product& product) {
   if constexpr (kPacking.levels != Levels::kFloat) {
-    product.method == Method::kStream8 ? stream<kPacking>(product) : multiply_tiles<kPacking>(product);
+    if (product.method == Method::kStream8) return stream<kPacking, 1>(product);
+    if constexpr (kVnni) {  // It has the registers, and decodes cheaply enough to do it twice.
+      if (product.method == Method::kTile8 && product.tokens <= 2 * kStreamTokens) {
+        return stream<kPacking, kStreamTokens>(product);
+      }
+    }
+    multiply_tiles<kPacking>(product);
   }
 }
 
 void multiply(const Product& product) {
-  std::fill(product.sums, sums_of(product, product.panels, 0), 0);
   if (product.method == Method::kFloat) return multiply_widened(product);
   visit_format(product.weights->format, []<typename F> { return &multiply_integers<packing_of<F>()>; })(product);
 }
 
-HWY_INLINE Reals result(const Product& product, int token, int row) {
-  const int within = row - product.first_panel * kPanelRows;
-  const Reals sum = load(sums_of(product, within / kPanelRows, token) + within % kPanelRows);
-  const Reals y = product.method == Method::kFloat ? sum : sum * all(product.weights->table.unit);
-  return product.bias ? y + load(product.bias, row, product.weights->rows) : y;
-}
+// The results of one product, with its fields copied, so that a store to the output does not force a reload.
+class Results {
+ public:
+  explicit Results(const Product& product)
+      : product_(product),
+        rows_(product.weights->rows),
+        multiplier_(product.method == Method::kFloat ? 1 : product.weights->multiplier) {}
+
+  HWY_INLINE Reals at(int token, int row) const {
+    const unsigned within = row - product_.first_panel * kPanelRows;
+    const Reals y = load(sums_of(product_, within / kPanelRows, token) + within % kPanelRows) * all(multiplier_);
+    return product_.bias ? y + load(product_.bias, row, rows_) : y;
+  }
+
+ private:
+  Product product_;
+  int rows_;
+  float multiplier_;
+};
 
 void finish(const Product* products, Linear::Epilogue epilogue, float* out, int64_t out_stride) {
+  constexpr int kAheadTokens = 8;  // Rows of the output lie too far apart for the hardware to guess the next.
+  const int tokens = products->tokens;
   const int begin = products->first_panel * kPanelRows;
   const int end = std::min(begin + products->panels * kPanelRows, products->weights->rows);
-  for (int token = 0; token < products->tokens; ++token, out += out_stride) {
+  const Results first(products[0]);
+  const Results second(products[epilogue == Linear::Epilogue::kSwiGlu ? 1 : 0]);
+  for (int token = 0; token < tokens; ++token, out += out_stride) {
     for (int row = begin; row < end; row += kLanes) {
-      Reals y = result(products[0], token, row);
+      if (token + kAheadTokens < tokens) hwy::Prefetch(out + kAheadTokens * out_stride + row);
+      Reals y = first.at(token, row);
       if (epilogue == Linear::Epilogue::kAdd) y = y + load(out, row, end);
-      if (epilogue == Linear::Epilogue::kSwiGlu) y = y * sigmoid(y) * result(products[1], token, row);
+      if (epilogue == Linear::Epilogue::kSwiGlu) y = y * sigmoid(y) * second.at(token, row);
       store(y, out, row, end);
     }
   }

@@ -19,6 +19,7 @@ constexpr hn::Rebind<T, hn::ScalableTag<float>> kNarrow;
 
 constexpr int kLanes = hn::MaxLanes(kF32);
 constexpr int kVectorBytes = kLanes * sizeof(float);
+constexpr int kLineBytes = host::kCacheLineBytes;
 constexpr bool kManyRegisters = HWY_REGISTERS >= 32;
 
 // The vectors of a strip that are worked on together.
@@ -55,8 +56,11 @@ HWY_INLINE void store(Reals values, float* array, int index, int size) {
 }
 
 HWY_INLINE void prefetch(const void* from, int bytes) {
-  for (int line = 0; line < bytes; line += host::kCacheLineBytes) hwy::Prefetch(static_cast<const char*>(from) + line);
+  for (int line = 0; line < bytes; line += kLineBytes) hwy::Prefetch(static_cast<const char*>(from) + line);
 }
+
+// Magnitudes order as their bits do, and there a NaN is the largest: it reaches a scale, and so the output.
+HWY_INLINE Ints magnitude_bits(Reals x) { return hn::BitCast(kI32, hn::Abs(x)); }
 
 HWY_INLINE Reals sigmoid(Reals x) {
   constexpr float kLargestExponent = 87;  // Its power and that power's reciprocal are both normal floats.
@@ -82,11 +86,15 @@ HWY_INLINE void multiply_floats(const float* a, int64_t a_stride, const T* b, in
   }
 }
 
+float dot(const float* a, const float* b, int size) {
+  Reals sum = all(0);
+  for (int i = 0; i < size; i += kLanes) sum = hn::MulAdd(load(a, i, size), load(b, i, size), sum);
+  return hn::ReduceSum(kF32, sum);
+}
+
 void normalise(const float* x, const Norm& norm, float* out) {
   const int size = static_cast<int>(norm.weight.size());
-  Reals squares = all(0);
-  for (int i = 0; i < size; i += kLanes) squares = hn::MulAdd(load(x, i, size), load(x, i, size), squares);
-  const Reals factor = all(1 / std::sqrt(hn::ReduceSum(kF32, squares) / size + norm.epsilon));
+  const Reals factor = all(1 / std::sqrt(dot(x, x, size) / size + norm.epsilon));
   for (int i = 0; i < size; i += kLanes)
     store(load(x, i, size) * factor * load(norm.weight.data(), i, size), out, i, size);
 }

@@ -27,10 +27,12 @@ HWY_INLINE Reals fifteenths(Reals factor) {
   return hn::MulAdd(factor, all(kLow), factor * all(kHigh));
 }
 
-// Without VNNI, x86 multiplies bytes into 16-bit sums of pairs, which full bytes would overflow.
+// VNNI multiplies unsigned levels by signed values, and comes with a shuffle of 64 bytes.
+constexpr bool kVnni = HWY_TARGET == HWY_AVX3_DL;
+// AVX2 does the same into 16-bit sums of pairs. The other targets multiply signed levels.
 constexpr bool kPairwise = HWY_TARGET == HWY_AVX2;
 
-// What the multiplication needs to know of a block's levels, which are unsigned bytes.
+// What the multiplication needs to know of a block's levels.
 struct Operand {
   int group;
   bool offsets;
@@ -39,9 +41,17 @@ struct Operand {
 };
 
 constexpr Operand operand_of(const Packing& packing) {
-  if (kPairwise && packing.levels == Levels::kInteger)
+  if (kPairwise && packing.levels == Levels::kInteger && packing.bits < 8) {
     return {packing.group, packing.offsets, packing.zero, packing.bits};
-  return {packing.group, packing.offsets, packing.offsets ? 0 : kLevelBias, 8};
+  }
+  return {packing.group, packing.offsets, (kVnni || kPairwise) && !packing.offsets ? kLevelBias : 0, 8};
+}
+
+// The levels as the shuffle in PackedBlock takes them.
+template <Packing kPacking>
+HWY_INLINE Bytes level_bytes(const LevelTable& table) {
+  const auto levels = kVnni ? hn::LoadU(kI8, table.rounded.data()) : hn::LoadDup128(kI8, table.rounded.data());
+  return hn::BitCast(kU8, levels) + hn::Set(kU8, operand_of(kPacking).bias);
 }
 
 // One block of a panel where it lies, decoded as it is read.
@@ -50,11 +60,9 @@ class PackedBlock {
  public:
   static constexpr Operand kOperand = operand_of(kPacking);
 
-  // `table` has a byte for each code, in every 16 bytes.
-  HWY_INLINE PackedBlock(const uint8_t* panel, unsigned block, const Header& header, Bytes table)
+  HWY_INLINE PackedBlock(const uint8_t* panel, unsigned block, Bytes table)
       : head_(panel + kPacking.tile_start(block) * kPanelRows),
         fields_(panel + kPacking.block_start(block) * kPanelRows),
-        header_(header),
         table_(table) {}
 
   HWY_INLINE void prefetch_ahead() const {
@@ -62,30 +70,44 @@ class PackedBlock {
   }
 
   HWY_INLINE Bytes levels(int quad, int half) const {
+    constexpr int kAdded = kOperand.bias - kPacking.zero;
     if constexpr (kPacking.levels == Levels::kCodebook) {
       return codebook_levels(quad, half);
-    } else if constexpr (kPacking.levels == Levels::kTable) {
-      return hn::TableLookupBytes(table_, codes(quad, half));
+    } else if constexpr (kVnni && kAdded != 0) {
+      // The instruction reads six bits of each index, and the table repeats, so nothing needs masking.
+      return hn::TableLookupLanes(table_, decltype(hn::IndicesFromVec(kU8, table_)){codes(quad, half).raw});
     } else {
-      return codes(quad, half) + hn::Set(kU8, kOperand.bias - kPacking.zero);
+      const Bytes code = codes(quad, half) & hn::Set(kU8, (1 << kPacking.bits) - 1);
+      return kPacking.levels == Levels::kTable ? hn::TableLookupBytes(table_, code) : code + hn::Set(kU8, kAdded);
     }
   }
 
+  // The scale without what all groups have in common, which is in Packed::multiplier.
   HWY_INLINE Reals scale(int group, int half) const {
     const int index = kPacking.field(group);
-    if constexpr (kPacking.scales == Scales::kFactor) {
-      return load_half(head_, 0, half) * factor(index, half);
-    } else if constexpr (kPacking.scales == Scales::kRatio) {
-      return load_half(head_, 0, half) * all(header_.scale) * fifteenths(factor(index, half));
-    } else if constexpr (kPacking.scales == Scales::kHalf) {
+    if constexpr (kPacking.scales == Scales::kHalf) {
       return load_half(fields_, index, half);
     } else if constexpr (kPacking.scales == Scales::kPower) {
       const Ints exponent = hn::PromoteTo(kI32, load_narrow<uint8_t>(fields_ + place(index, half)));
       const Ints normal = hn::ShiftLeft<23>(exponent - hn::Set(kI32, 1));
       return hn::BitCast(kF32, hn::Max(normal, hn::ShiftLeft<21>(exponent + hn::Set(kI32, 1))));
+    } else if constexpr (kPacking.scales == Scales::kE4m3) {
+      return load_e4m3(fields_ + place(index, half));
+    } else if constexpr (kPacking.scales == Scales::kOdd) {
+      return load_half(head_, 0, half) * (factor(index, half) + all(0.5F));
     } else {
-      const Reals d = load_e4m3(fields_ + place(index, half));
-      return header_.divides ? d / all(header_.scale) : d * all(header_.scale);
+      return load_half(head_, 0, half) * factor(index, half);
+    }
+  }
+
+  // With the bits that the format specifies.
+  HWY_INLINE Reals whole_scale(int group, int half, const Header& header) const {
+    if constexpr (kPacking.scales == Scales::kRatio) {
+      return load_half(head_, 0, half) * all(header.scale) * fifteenths(factor(group, half));
+    } else if constexpr (kPacking.scales == Scales::kE4m3) {
+      return header.divides ? scale(group, half) / all(header.scale) : scale(group, half) * all(header.scale);
+    } else {
+      return scale(group, half) * all(kPacking.scales == Scales::kOdd ? 2 : 1);
     }
   }
 
@@ -118,12 +140,14 @@ class PackedBlock {
     return hn::LoadU(kU8, fields_ + kPacking.field_bytes() * kPanelRows + place(index, half) * kQuadCols);
   }
 
+  // The bits above each code are arbitrary.
   HWY_INLINE Bytes codes(int quad, int half) const {
     Bytes codes = hn::Zero(kU8);
     NIBBLE_UNROLLED(index, 3) {
       const Piece piece = kPieces[quad % kUnitQuads][index];
-      const auto shifted = hn::ShiftRightSame(hn::BitCast(kU16, unit_vector(quad, piece.vector, half)), piece.shift);
-      codes = codes | (hn::BitCast(kU8, shifted) & hn::Set(kU8, piece.mask));
+      const auto words = hn::BitCast(kU16, unit_vector(quad, piece.vector, half));
+      const Bytes shifted = hn::BitCast(kU8, hn::ShiftRightSame(words, piece.shift));
+      if (piece.mask) codes = index == 0 ? shifted : hn::BitwiseIfThenElse(hn::Set(kU8, piece.mask), shifted, codes);
     }
     return codes;
   }
@@ -138,13 +162,12 @@ class PackedBlock {
     const auto spread = hn::Dup128VecFromValues(kI32, 0, 0x04040404, 0x08080808, 0x0c0c0c0c);
     const Bytes signs = hn::TableLookupBytes(unit_vector(quad, 1, half), hn::BitCast(kU8, spread) + hn::Set(kU8, byte));
     const auto negative = hn::TestBit(signs, hn::BitCast(kU8, hn::Set(kU32, 0x08040201U << 4 * part)));
-    const Bytes bias = hn::Set(kU8, kLevelBias);
+    const Bytes bias = hn::Set(kU8, kOperand.bias);
     return hn::IfThenElse(negative, bias - magnitudes, bias + magnitudes);
   }
 
   const uint8_t* head_;
   const uint8_t* fields_;
-  Header header_;
   Bytes table_;
 };
 
@@ -160,14 +183,63 @@ struct OpenBlock {
 };
 
 template <Packing kPacking>
-HWY_NOINLINE void open(const Packed& weights, int panel, int block, const uint8_t* table, OpenBlock& __restrict out) {
-  const PackedBlock<kPacking> packed(weights.panel(panel), block, weights.header, hn::LoadDup128(kU8, table));
+HWY_NOINLINE void open(const uint8_t* panel, int block, Bytes table, OpenBlock& __restrict out) {
+  const PackedBlock<kPacking> packed(panel, block, table);
   packed.prefetch_ahead();
   for (int half = 0; half < kPanelVectors; ++half) {
     NIBBLE_UNROLLED(quad, kBlockQuads) { out.quads[quad][half] = packed.levels(quad, half); }
     NIBBLE_UNROLLED(group, kBlockCols / kPacking.group) {
       out.scales[group][half] = packed.scale(group, half);
       if constexpr (kPacking.offsets) out.offsets[group][half] = packed.offset(group, half);
+    }
+  }
+}
+
+// Up to kTileBlocks blocks of a panel.
+struct OpenTile {
+  OpenBlock blocks[kTileBlocks];
+  int count;
+  Reals steps[kPanelVectors];  // Once it is folded, each row's one scale.
+};
+
+constexpr Operand kFolded = operand_of({.levels = Levels::kTable, .group = kBlockCols});
+
+// Multiplies a group's levels by `ratio`, which is in 256ths and keeps them within ±127, and rounds. A weight that is
+// not zero stays at least ±1, even if the ratio has rounded to zero and only `scale` can tell.
+template <int kQuads>
+HWY_INLINE void fold_group(Reals scale, Ints ratio, int group, int half, OpenBlock& block) {
+  const auto factor = hn::BitCast(kU16, hn::DupEven(hn::BitCast(kI16, ratio)));
+  const auto start = hn::Set(kU16, kFolded.bias << 8 | 0x80) - hn::ShiftLeft<7>(factor);  // Rounds, and moves the bias.
+  const auto zero = hn::Set(kI8, static_cast<int8_t>(kFolded.bias));
+  const auto negative = hn::BitCast(kI8, hn::VecFromMask(kF32, scale < all(0)));
+  const auto nonzero = hn::BitCast(kI8, hn::VecFromMask(kF32, scale != all(0)));
+  NIBBLE_UNROLLED(quad, kQuads) {
+    Bytes& levels = block.quads[group * kQuads + quad][half];
+    const auto pairs = hn::BitCast(kU16, levels ^ hn::Set(kU8, kFolded.bias ^ kLevelBias));
+    const auto even = hn::ShiftRight<8>((pairs & hn::Set(kU16, 0xff)) * factor + start);
+    const auto odd = hn::ShiftRight<8>(pairs) * factor + start;
+    const auto folded = hn::BitCast(kI8, hn::BitwiseIfThenElse(hn::Set(kU16, 0xff), even, odd));
+    const auto sign = hn::Clamp(hn::BitCast(kI8, levels) ^ zero, nonzero, hn::Neg(nonzero));
+    levels = hn::BitCast(kU8, hn::IfThenElse(folded == zero, (sign ^ negative) + (zero - negative), folded));
+  }
+}
+
+// Moves the groups' scales into their levels, which leaves each row one scale for the tile.
+template <int kGroup>
+HWY_NOINLINE void fold(int largest_level, OpenTile& tile) {
+  constexpr int kGroups = kBlockCols / kGroup;
+  for (int half = 0; half < kPanelVectors; ++half) {
+    Ints largest = hn::Zero(kI32);
+    for (const OpenBlock& block : std::span(tile.blocks, tile.count)) {
+      NIBBLE_UNROLLED(group, kGroups) { largest = hn::Max(largest, magnitude_bits(block.scales[group][half])); }
+    }
+    tile.steps[half] = hn::BitCast(kF32, largest) * all(static_cast<float>(largest_level) / 127);
+    const Reals gain = hn::Min(all(256) / tile.steps[half], all(std::numeric_limits<float>::max()));
+    for (OpenBlock& block : std::span(tile.blocks, tile.count)) {
+      for (int group = 0; group < kGroups; ++group) {
+        const Reals scale = block.scales[group][half];
+        fold_group<kGroup / kQuadCols>(scale, hn::NearestInt(scale * gain), group, half, block);
+      }
     }
   }
 }
@@ -195,15 +267,16 @@ HWY_NOINLINE void widen_open(const OpenBlock& block, Operand operand, const Leve
     const int group = quad * kQuadCols >> std::countr_zero<unsigned>(operand.group);
     NIBBLE_UNROLLED(half, kPanelVectors) {
       const Reals scale = block.scales[group][half];
+      const Bytes bytes = block.quads[quad][half] + hn::Set(kU8, kTable || kOffsets ? 0 : kLevelBias - operand.bias);
       NIBBLE_UNROLLED(i, kQuadCols) {
-        const Ints byte = hn::ShiftRightSame(hn::BitCast(kI32, block.quads[quad][half]), 8 * i) & hn::Set(kI32, 0xff);
+        const Ints byte = hn::ShiftRightSame(hn::BitCast(kI32, bytes), 8 * i) & hn::Set(kI32, 0xff);
         float* to = out.weights[quad * kQuadCols + i] + half * kLanes;
         if constexpr (kTable) {
           store(look_up(table.exact.data(), byte) * scale, to);
         } else if constexpr (kOffsets) {
           store(hn::ConvertTo(kF32, byte) * scale - block.offsets[group][half], to);
         } else {
-          store(hn::ConvertTo(kF32, byte - hn::Set(kI32, operand.bias)) * all(table.unit) * scale, to);
+          store(hn::ConvertTo(kF32, byte - hn::Set(kI32, kLevelBias)) * all(table.unit) * scale, to);
         }
       }
     }
@@ -233,10 +306,18 @@ void widen(const Packed& weights, int panel, int block, FloatBlock& __restrict o
       }
     }
   } else {
-    static constexpr uint8_t kCodes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    constexpr bool kTable = kPacking.levels == Levels::kTable;
+    const Bytes codes = hn::Iota(kU8, 0) & hn::Set(kU8, (1 << kPacking.bits) - 1);
+    const Bytes table = kTable ? codes : level_bytes<kPacking>(weights.table);
     OpenBlock opened;
-    open<kPacking>(weights, panel, block, kCodes, opened);
-    widen_open<kPacking.levels == Levels::kTable, kPacking.offsets>(opened, operand_of(kPacking), weights.table, out);
+    open<kPacking>(weights.panel(panel), block, table, opened);
+    const PackedBlock<kPacking> packed(weights.panel(panel), block, table);
+    for (int half = 0; half < kPanelVectors; ++half) {
+      NIBBLE_UNROLLED(group, kBlockCols / kPacking.group) {
+        opened.scales[group][half] = packed.whole_scale(group, half, weights.header);
+      }
+    }
+    widen_open<kTable, kPacking.offsets>(opened, operand_of(kPacking), weights.table, out);
   }
 }
 
