@@ -64,6 +64,7 @@ Json to_json(const selftest::Use& use, const Program& program) {
 Json to_json(const Suite& suite, const Case& test) {
   constexpr const char* kJudges[] = {"float64", "one-hot", "reference", "invariance"};
   Json json = {{"device", suite.backend}, {"name", test.name}, {"judge", kJudges[static_cast<int>(test.judge)]}};
+  json["variant"] = test.variant;
   for (const selftest::Use& use : uses(suite, test)) json["uses"].push_back(to_json(use, test.program));
   return json;
 }

@@ -20,7 +20,6 @@ SUPERBLOCK = 256
 LARGEST_TILE_ROWS = 32  # The cases keep clear of the sizes at which back ends and vector targets would differ.
 NARROWEST_KERNEL = 8
 CHUNK_TOKENS = 64
-STEP_COLUMNS = 128
 FIRST_WIDE_GRID = 8
 OPTIMAL_DENOMINATORS = {
     "gqh4": [120, 118, 114, 122, 110, 116, 86, 111, 121, 118, 112, 118],
@@ -77,8 +76,7 @@ def has_partial_chunk_after_whole_ones(use: Json) -> bool:
 
 def pads_its_scale_planes(use: Json) -> bool:
     """The faulty stride is still a multiple of 16, which copies need."""
-    several_planes = "int8" in use["route"] and use["matrices"][0]["cols"] > STEP_COLUMNS
-    return several_planes and any(0 < width % CHUNK_TOKENS <= CHUNK_TOKENS - 16 for width in use["widths"])
+    return "int8" in use["route"] and any(0 < width % CHUNK_TOKENS <= CHUNK_TOKENS - 16 for width in use["widths"])
 
 
 def shows_a_padding_row(use: Json) -> bool:
@@ -92,7 +90,7 @@ def has_wide_grid(use: Json) -> bool:
 
 
 def asks_for_int8_on_a_wide_grid(case: Json) -> bool:
-    return bool(case["name"].endswith("/a8") and in_prompt_products(has_wide_grid)(case))
+    return bool(not case["variant"] and in_prompt_products(has_wide_grid)(case))
 
 
 def gate_and_up_differ_in_denominator(use: Json) -> bool:

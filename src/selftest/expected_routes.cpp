@@ -28,18 +28,8 @@ bool folds(const Op& op) {
 }
 bool keeps_scales(const Op& op) { return fits_int8(op) && !folds(op); }
 
-bool lacks_int8_decoder(const SharedWeight& weight) {
-  using enum Format;
-  const Format format = weight->format;
-  return (format >= kQ4_1 && format <= kQ5_1) || (format >= kIq2Xxs && format <= kIq3S) || format == kMxfp4 ||
-         format == kGqh2C;
-}
-
 // On a GPU one wide grid decides for all segments.
-bool keeps_16_bits(const Op& op) {
-  return std::ranges::any_of(std::get<Linear>(op).segments, has_wide_grid) ||
-         std::ranges::any_of(std::get<Linear>(op).segments, lacks_int8_decoder);
-}
+bool keeps_16_bits(const Op& op) { return std::ranges::any_of(std::get<Linear>(op).segments, has_wide_grid); }
 bool takes_8_bits(const Op& op) { return !keeps_16_bits(op); }
 
 constexpr ExpectedRoute kTable[] = {
@@ -54,9 +44,10 @@ constexpr ExpectedRoute kTable[] = {
     {"cuda", "linear.stream16", kDecode, 9, 16},
     {"cuda", "linear.stream32", kDecode, 17, 32},
     {"cuda", "linear.stream64", kDecode, 33, kAnyWidth},
-    {"cuda", "linear.bf16", kPrompt, 1, kAnyWidth},
-    {"cuda", "linear.bf16", kPrompt, 1, kAnyWidth, keeps_16_bits, "a8"},
-    {"cuda", "linear.int8", kPrompt, 1, kAnyWidth, takes_8_bits, "a8"},
+    {"cuda", "linear.bf16", kPrompt, 1, kAnyWidth, keeps_16_bits},
+    {"cuda", "linear.int8", kPrompt, 1, 1152, takes_8_bits},
+    {"cuda", "linear.int8_expanded", kPrompt, 1153, kAnyWidth, takes_8_bits},
+    {"cuda", "linear.bf16", kPrompt, 1, kAnyWidth, nullptr, "a16"},
 };
 
 }  // namespace

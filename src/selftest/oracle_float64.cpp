@@ -4,12 +4,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
 #include <map>
 #include <tuple>
 
 #include "core/parallel.h"
 #include "formats/nvfp4.h"
+#include "ops/turn.h"
 #include "selftest/oracle.h"
 
 namespace nibble::selftest {
@@ -48,14 +48,29 @@ std::vector<T> rounding_errors(std::span<const T> values, Rounding rounding, siz
 // The most values that a route may give one scale.
 size_t scale_group(Rounding rounding) {
   switch (rounding) {
-    case Rounding::kInt8Rows: return std::numeric_limits<int>::max();
     case Rounding::kInt8: return 256;
     case Rounding::kFloat4: return 16;
     default: return 1;
   }
 }
 
+// The largest magnitude of a row under the turn, scaled to keep lengths.
+float turned_peak(std::span<const float> row) {
+  float peak = 0;
+  for (size_t first = 0; first < row.size(); first += kRunCols) {
+    for (int index = 0; index < kRunCols; ++index) {
+      float sum = 0;
+      for (int col = 0; col < kRunCols && first + col < row.size(); ++col) {
+        sum += hadamard_negates(col, index) ? -row[first + col] : row[first + col];
+      }
+      peak = std::max(peak, std::abs(sum));
+    }
+  }
+  return peak / std::sqrt(float{kRunCols});
+}
+
 std::vector<float> weight_errors(std::span<const float> row, Format format, Rounding rounding) {
+  if (rounding == Rounding::kInt8Rows) return std::vector<float>(row.size(), unit_error(rounding) * turned_peak(row));
   const bool exact = rounding == Rounding::kFloat32 || (rounding == Rounding::kFloat16 && format == Format::kF16) ||
                      (rounding == Rounding::kBfloat16 && format == Format::kBf16);
   return exact ? std::vector<float>(row.size())
@@ -285,7 +300,9 @@ class Float64Oracle final : public Oracle {
       const std::optional<Tensor> out = output_of(op);
       if (!out || !test_.program.tensors[out->id].visible) continue;
       Expected& result = results[out->id] = {tensors[out->id].values, tensors[out->id].variances};
-      const double deviations = test_.judge == Judge::kOneHot ? kOneHotDeviations : kDenseDeviations;
+      // A turned weight is itself a sum of many rounded terms.
+      const bool single = test_.judge == Judge::kOneHot && call.route->weights != Rounding::kInt8Rows;
+      const double deviations = single ? kOneHotDeviations : kDenseDeviations;
       for (double& bound : result.bounds) bound = deviations * std::sqrt(bound);
     }
     return results;

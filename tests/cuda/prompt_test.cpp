@@ -46,7 +46,7 @@ TEST_CASE("the optimal denominators are the published ones") {
   for (const auto& [format, denominators] : tables) {
     for (uint8_t grid = 0; grid < kGqhGrids; ++grid) {
       const auto of = [&, format = format](Denominator rule) {
-        return -static_cast<int16_t>(describe_int8({}, format, {.grid = grid}, rule).levels[0]);
+        return -Half{describe_int8({}, format, {.grid = grid}, rule).levels[0]}.value();
       };
       CHECK(of(Denominator::kOptimal) == denominators[grid]);
       CHECK(of(Denominator::kFull) == 127);
@@ -71,7 +71,7 @@ TEST_CASE("every schedule fits the card and covers its items") {
           REQUIRE(schedule.jobs == schedule.whole_items + (items - schedule.whole_items) * schedule.parts);
           REQUIRE(schedule.jobs - schedule.whole_items <= schedule.clusters);
           REQUIRE(schedule.clusters * kClusterBlocks <= card.multiprocessors);
-          REQUIRE(schedule.parts <= (arithmetic == Arithmetic::kInt8 ? steps : 1));
+          REQUIRE(schedule.parts <= (arithmetic == Arithmetic::kInt8 ? product.operand.groups() : 1));
         }
       }
     }
@@ -104,12 +104,12 @@ TEST_CASE("a linear operator's last written byte of scratch is the last that it 
     const float* values = arena.upload(selftest::noise(1, kMostRows * kCols, 0, 1));
     const Rows in{const_cast<float*>(values), kCols, kCols, false};
     const Rows out{arena.take<float>(int64_t{kMostRows} * half.rows), half.rows, half.rows, false};
-    const PromptLinear::Workspace workspace{arena.take<uint8_t>(kScratchBytes), arena.take<uint32_t>(256)};
+    auto* workspace = arena.take<uint8_t>(kScratchBytes);
     std::vector<uint8_t> scratch(kScratchBytes);
     for (const int rows : {1, 119, 513, kMostRows}) {
-      check(cudaMemset(workspace.scratch, kPoison, kScratchBytes));
+      check(cudaMemset(workspace, kPoison, kScratchBytes));
       fixture.linear->run(in, out, rows, workspace, nullptr);
-      check(cudaMemcpy(scratch.data(), workspace.scratch, kScratchBytes, cudaMemcpyDeviceToHost));
+      check(cudaMemcpy(scratch.data(), workspace, kScratchBytes, cudaMemcpyDeviceToHost));
       const auto last = std::find_if(scratch.rbegin(), scratch.rend(), [](uint8_t byte) { return byte != kPoison; });
       INFO(std::string(route.name), " at ", rows);
       CHECK(scratch.rend() - last == fixture.linear->scratch_bytes(rows, rows));
@@ -149,10 +149,10 @@ TEST_CASE("every prompt length agrees with decoding token by token, and with eve
   const Limits limits{.pages = ceil_div(kLongest, kPageTokens), .context = kLongest, .prompt_rows = kChunk};
   std::vector<int> lengths(600);
   std::iota(lengths.begin(), lengths.end(), 1);
-  lengths.insert(lengths.end(), {767, 1025, kChunk - 1, kChunk, kChunk + 1});
+  lengths.insert(lengths.end(), {767, 1025, kMostFusedRows, kMostFusedRows + 1, kChunk - 1, kChunk, kChunk + 1});
 
   // A tenth of GQH4's divergence is 2.3% of error in each product, and a row has passed through four in sequence.
-  for (const auto& [activations, bound] : {std::pair{Activations::k8, 0.046}, {Activations::kAuto, 0.015}}) {
+  for (const auto& [activations, bound] : {std::pair{Activations::kAuto, 0.046}, {Activations::k16, 0.015}}) {
     const auto executor = make_cuda_backend({.activations = activations})->load(program, limits);
     const auto stream_of = [&](RowKind kind, int length) {
       SequenceState sequence{.pages = std::vector<int32_t>(limits.pages)};

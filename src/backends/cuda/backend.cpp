@@ -70,7 +70,7 @@ class CudaBackend final : public Backend {
   std::span<const Route> routes() const override { return routes_; }
 
   const Route& route(const Op& op, RowKind kind, int rows) const override {
-    if (kind == RowKind::kPrompt && !std::holds_alternative<Sample>(op)) return prompt_route(op, options_);
+    if (kind == RowKind::kPrompt && !std::holds_alternative<Sample>(op)) return prompt_route(op, rows, options_, card_);
     return decode::route(op, decode::kernel_width(rows, options_), options_);
   }
 

@@ -14,13 +14,14 @@ constexpr int kWorkers = kBlockStrips * kGroupThreads;  // They multiply; one fu
 // is row r and token 8j + t, counting from the worker's first.
 constexpr int kChunkSums = kChunkTokens / 2;
 
-enum HardwareBarrier { kAllWorkers = 1, kTurns, kGatesFull = kTurns + kBlockStrips, kGatesFree };
+enum HardwareBarrier { kAllWorkers = 1, kGatesFull, kGatesFree };
+
+using Gates = float4[kChunkSums / 4][kGroupThreads];
 
 struct Shared {
   Barrier full[kMaxStages];
   Barrier empty[kMaxStages];
-  bool last_part;
-  alignas(kBarrierBytes) float4 gates[kChunkSums / 4][kGroupThreads];  // Absent unless the epilogue is SwiGLU.
+  alignas(kBarrierBytes) Gates gates;  // Absent unless the epilogue is SwiGLU.
 };
 static_assert(sizeof(Shared) == kBarrierBytes + kGateBytes && PairTable::kBytes == kTableBytes);
 
@@ -62,14 +63,17 @@ struct Job {
     const Schedule& schedule = product.schedule;
     if (slot >= 0) {
       index = schedule.whole_items + slot / schedule.parts;
-      first_step = slot % schedule.parts * end_step / schedule.parts;
-      end_step = (slot % schedule.parts + 1) * end_step / schedule.parts;
+      const auto start = [&](int part) { return part * product.operand.groups() / schedule.parts * kGroupSteps; };
+      first_step = start(slot % schedule.parts);
+      end_step = min(end_step, start(slot % schedule.parts + 1));
     }
     const int tile = index % schedule.token_tiles;
     panel = index / schedule.token_tiles;
     first_chunk = tile * product.operand.chunks / schedule.token_tiles;
     chunks = (tile + 1) * product.operand.chunks / schedule.token_tiles - first_chunk;
   }
+
+  __device__ bool ends_group(uint32_t step) const { return (step + 1) % kGroupSteps == 0 || step + 1 == end_step; }
 
   __device__ Strip strip(const Product& product, int group) const {
     const int wanted = panel * kPanelStrips + block_rank() * kBlockStrips + group;

@@ -36,7 +36,7 @@ Int8Matrix measure_int8(const Weight& weight, const PackedMatrix& packed, Denomi
   const bool reads_header = has_grid(weight.format) && !arena.planning();
   Int8Matrix matrix = describe_int8(packed, weight.format, reads_header ? weight.load().header : Header{}, denominator);
   auto* inverses = arena.take<Bfloat16>(int64_t{packed.bands()} * kBandRows, &MemoryPlan::weight_bytes);
-  if (!arena.planning()) measure_rows(packed, inverses, nullptr);
+  if (!arena.planning()) measure_rows(matrix, inverses, nullptr);
   matrix.inverses = inverses;
   return matrix;
 }
@@ -66,10 +66,18 @@ void run_product(const Product& product, const Card& card, cudaStream_t stream) 
     if constexpr (kSet == KernelSet::kHopper) {
       (int8 ? run_int8_product : run_bf16_product)(product, stream);
     } else {
-      if (int8) throw InvalidInput("only Hopper has the int8 route; use --activations 16");
       portable::run_bf16_product(product, card, stream);
     }
   });
+}
+
+Expansion expansion_of(const Product& packed, const Product& expanded) {
+  Expansion expansion{.count = packed.segment_count};
+  for (int index = 0; index < expansion.count; ++index) {
+    expansion.sources[index] = packed.segments[index].matrix;
+    expansion.targets[index] = expanded.segments[index].matrix;
+  }
+  return expansion;
 }
 
 }  // namespace
@@ -85,7 +93,9 @@ struct PromptLinear::Layout {
 
 PromptLinear::PromptLinear(const Resources& resources, int op, Arena& arena)
     : card_(resources.card),
-      method_(linear_method(std::get<Linear>(resources.program.ops[op]), resources.options)),
+      method_(linear_method(std::get<Linear>(resources.program.ops[op]), 1, resources.options, card_)),
+      wide_method_(
+          linear_method(std::get<Linear>(resources.program.ops[op]), kMostFusedRows + 1, resources.options, card_)),
       arithmetic_(route_of(method_).activations == Rounding::kInt8 ? Arithmetic::kInt8 : Arithmetic::kBf16) {
   const auto& linear = std::get<Linear>(resources.program.ops[op]);
   if (linear.norm) preparation_ = {resources.norm_weight(op), linear.norm->epsilon};
@@ -115,7 +125,7 @@ PromptLinear::PromptLinear(const Resources& resources, int op, Arena& arena)
   if (injected("denominator_of_other_matrix") && gated && arithmetic_ == Arithmetic::kInt8) {
     Product::Segment* segments = launches_[0].product.segments;
     if (linear.segments[0]->format == linear.segments[1]->format) {
-      std::swap(segments[0].matrix.level_unit, segments[1].matrix.level_unit);
+      std::swap(segments[0].matrix.denominator, segments[1].matrix.denominator);
     }
   }
 }
@@ -137,7 +147,8 @@ Operand PromptLinear::operand_shape(int rows) const {
 }
 
 Product PromptLinear::at_width(Product product, const Operand& operand, uint8_t* expansion) const {
-  if (method_ == LinearMethod::kInt8Expanded) use_expansions(product, expansion);
+  const bool wide_arm = method_ == LinearMethod::kInt8Unfused && is_wide(operand.rows);
+  if (method(operand.rows) == LinearMethod::kInt8Expanded || wide_arm) use_expansions(product, expansion);
   product.operand = operand;
   if (injected("unpadded_scale_plane")) product.operand.plane_rows = round_up(operand.rows, 16);
   if (card_.kernels() == KernelSet::kHopper) product.schedule = plan_schedule(product, card_);
@@ -166,7 +177,8 @@ PromptLinear::Layout PromptLinear::lay_out(int rows, uint8_t* scratch) const {
   const int64_t padded_rows = int64_t{operand.chunks} * kChunkTokens;
   operand.values = take(int64_t{operand.steps} * operand.chunks * chunk_bytes(arithmetic_));
   if (arithmetic_ == Arithmetic::kInt8) {
-    operand.multipliers = take(operand.steps * padded_rows);
+    operand.multipliers =
+        reinterpret_cast<uint32_t*>(take(operand.groups() * kPlanes * padded_rows * sizeof(uint32_t)));
     operand.scales = reinterpret_cast<TokenScale*>(take(padded_rows * sizeof(TokenScale)));
   }
   return layout;
@@ -182,16 +194,14 @@ int64_t PromptLinear::scratch_bytes(int fewest_rows, int most_rows) const {
   return most;
 }
 
-void PromptLinear::run(const Rows& in, const Rows& out, int rows, const Workspace& workspace,
-                       cudaStream_t stream) const {
+void PromptLinear::run(const Rows& in, const Rows& out, int rows, uint8_t* scratch, cudaStream_t stream) const {
   for (int first = 0; first < rows; first += kSlabRows) {
-    run_slab(in.from_row(first), out.from_row(first), std::min(kSlabRows, rows - first), workspace, stream);
+    run_slab(in.from_row(first), out.from_row(first), std::min(kSlabRows, rows - first), scratch, stream);
   }
 }
 
-void PromptLinear::run_slab(const Rows& in, const Rows& out, int rows, const Workspace& workspace,
-                            cudaStream_t stream) const {
-  const Layout layout = lay_out(rows, workspace.scratch);
+void PromptLinear::run_slab(const Rows& in, const Rows& out, int rows, uint8_t* scratch, cudaStream_t stream) const {
+  const Layout layout = lay_out(rows, scratch);
   const int stored_rows = injected("unbounded_store") && rows % kChunkTokens != 0 ? rows + 1 : rows;
   Preparation preparation = preparation_;
   for (const Launch& launch : launches_) {
@@ -203,10 +213,7 @@ void PromptLinear::run_slab(const Rows& in, const Rows& out, int rows, const Wor
     product.out = unfused_cols_ > 0 ? layout.projection : out;
     product.rows = unfused_cols_ > 0 ? rows : stored_rows;
     product.partials = layout.partials;
-    product.arrivals = workspace.arrivals;
-    for (int index = 0; product.expanded && index < product.segment_count; ++index) {
-      expand(launch.product.segments[index].matrix, product.segments[index].matrix, stream);
-    }
+    if (product.expanded) expand(expansion_of(launch.product, product), stream);
     run_product(product, card_, stream);
   }
   if (unfused_cols_ == 0) return;

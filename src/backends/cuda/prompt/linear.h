@@ -11,18 +11,16 @@ namespace nibble::cuda {
 
 class PromptLinear {
  public:
-  struct Workspace {
-    uint8_t* scratch;    // Shared with other operators: it holds anything on entry.
-    uint32_t* arrivals;  // See Product.
-  };
-
   // Takes the int8 route's two bytes for each row from the arena.
   PromptLinear(const Resources& resources, int op, Arena& arena);
 
   // The most scratch that `run` uses at any width in this closed interval.
   int64_t scratch_bytes(int fewest_rows, int most_rows) const;
 
-  void run(const Rows& in, const Rows& out, int rows, const Workspace& workspace, cudaStream_t stream) const;
+  const Route& route(int rows) const { return route_of(method(rows)); }
+
+  // The scratch may hold anything on entry.
+  void run(const Rows& in, const Rows& out, int rows, uint8_t* scratch, cudaStream_t stream) const;
 
  private:
   // Wider batches go through in slabs of so many rows, which bounds the scratch.
@@ -34,14 +32,16 @@ class PromptLinear {
   };
   struct Layout;
 
+  LinearMethod method(int rows) const { return is_wide(rows) ? wide_method_ : method_; }
   void add(const Product::Segment& segment, float float4_divisor, Linear::Epilogue epilogue);
   Operand operand_shape(int rows) const;
   Product at_width(Product product, const Operand& operand, uint8_t* expansion) const;
   Layout lay_out(int rows, uint8_t* scratch) const;
-  void run_slab(const Rows& in, const Rows& out, int rows, const Workspace& workspace, cudaStream_t stream) const;
+  void run_slab(const Rows& in, const Rows& out, int rows, uint8_t* scratch, cudaStream_t stream) const;
 
   Card card_;
   LinearMethod method_;
+  LinearMethod wide_method_;  // Beyond kMostFusedRows.
   Arithmetic arithmetic_;
   Preparation preparation_{};
   int unfused_cols_ = 0;  // Of gate, if SwiGLU is a projection and then a kernel of its own.

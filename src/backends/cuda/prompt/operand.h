@@ -16,11 +16,24 @@ NIBBLE_HOST_DEVICE constexpr int chunk_bytes(Arithmetic arithmetic) {
   return kChunkTokens * kTileCols * (arithmetic == Arithmetic::kBf16 ? 2 : 1);
 }
 
-// An int8 value stands for itself, times its token's multiplier for that step of kTileCols columns, times its token's
-// unit. Multipliers are integers, so a whole row's sum of products is an exact integer, in any order.
+// In int8, the columns of a group share a multiplier.
+constexpr int kGroupSteps = 4;
+constexpr int kGroupCols = kGroupSteps * kTileCols;
+
+// An int8 value stands for itself, times its token's multiplier for its group, times its token's unit. Multipliers are
+// integers, so a whole row's sum of products is an exact integer, in any order.
+//
+// They are also odd, so they have inverses modulo 2^32. A sum can therefore be held divided by the multiplier of the
+// group at hand, and the tensor cores can add straight to it. After a group it is multiplied by one of these.
+enum Plane {
+  kToNextGroup,  // The group's multiplier over the next one's.
+  kToUnits,      // The group's multiplier.
+  kPlanes,
+};
+
 struct TokenScale {
   float unit;
-  float half_sum;  // Of all that the values stand for: what the half step in every weight adds.
+  float offset;  // What kWeightOffset adds to a sum of products.
 };
 
 // For each step, each chunk's values in the layout of swizzled_offset, so that one bulk copy fetches any run of
@@ -33,19 +46,20 @@ struct Operand {
   uint8_t* values;
 
   // Only for int8.
-  int plane_rows;        // The stride of the multipliers.
-  uint8_t* multipliers;  // [step][chunk][multiplier_position]
+  int plane_rows;         // The stride of the multipliers.
+  uint32_t* multipliers;  // [group][plane][chunk][multiplier_position]
   TokenScale* scales;
 
   NIBBLE_HOST_DEVICE uint8_t* chunk(int step, int index) const {
     return values + (int64_t{step} * chunks + index) * chunk_bytes(arithmetic);
   }
-  NIBBLE_HOST_DEVICE uint8_t* chunk_multipliers(int step, int index) const {
-    return multipliers + step * plane_rows + index * kChunkTokens;
+  NIBBLE_HOST_DEVICE int groups() const { return ceil_div(steps, kGroupSteps); }
+  NIBBLE_HOST_DEVICE uint32_t* chunk_multipliers(int group, Plane plane, int index) const {
+    return multipliers + (group * kPlanes + plane) * plane_rows + index * kChunkTokens;
   }
-  // The 16 tokens of a chunk whose sums one lane holds are neighbours here.
+  // Lane q of a quad finds the four tokens whose sums it holds out of each 16 at 4q.
   NIBBLE_HOST_DEVICE static int multiplier_position(int token) {
-    return token % 8 / 2 * 16 + token / 8 * 2 + token % 2;
+    return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
   }
 };
 

@@ -40,7 +40,8 @@ PromptPass::PromptPass(const Resources& resources, Arena& arena) : resources_(re
   if (rows == 0) return;
 
   const int op_count = std::min(resources.select_op() + 1, program.model_ops());
-  for (const Op& op : std::span(program.ops).first(op_count)) routes_.push_back(&prompt_route(op, resources.options));
+  for (const Op& op : std::span(program.ops).first(op_count))
+    routes_.push_back(&prompt_route(op, 1, resources.options, resources.card));
 
   const auto ops = std::span(program.ops).first(resources.select_op());
   for (int id = 0; id < std::ssize(program.tensors); ++id) {
@@ -76,7 +77,7 @@ PromptPass::PromptPass(const Resources& resources, Arena& arena) : resources_(re
       add_mixer(resources.deltanet(index), *deltanet);
     }
   }
-  workspace_ = {arena.take<uint8_t>(scratch_bytes), arena.take<uint32_t>(resources.card.multiprocessors)};
+  scratch_ = arena.take<uint8_t>(scratch_bytes);
 }
 
 void PromptPass::run(const Batch& batch, const BatchView& view, const int32_t* tokens, cudaStream_t stream,
@@ -92,7 +93,7 @@ void PromptPass::run(const Batch& batch, const BatchView& view, const int32_t* t
           }
         },
         op);
-    finished(index, *routes_[index]);
+    finished(index, std::holds_alternative<Linear>(op) ? linears_.at(index).route(view.rows) : *routes_[index]);
   }
 }
 
@@ -107,7 +108,7 @@ void PromptPass::run(const Embed& op, const Call& call) const {
 }
 
 void PromptPass::run(const Linear& op, const Call& call) const {
-  linears_.at(call.op).run(tensors_[op.in.id], tensors_[op.out.id], call.view.rows, workspace_, call.stream);
+  linears_.at(call.op).run(tensors_[op.in.id], tensors_[op.out.id], call.view.rows, scratch_, call.stream);
 }
 
 void PromptPass::run_mixer(const auto& mixer, Tensor in, Tensor out, const Call& call) const {
@@ -118,8 +119,8 @@ void PromptPass::run_mixer(const auto& mixer, Tensor in, Tensor out, const Call&
   using View = std::decay_t<decltype(mixer)>;
   const auto enqueue = visit_kernels(resources_.card, []<KernelSet kSet>() { return PromptMixer<kSet, View>::run; });
   enqueue(mixer, call.view,
-          {static_cast<const Bfloat16*>(from.data), from.stride, static_cast<Bfloat16*>(to.data), to.stride,
-           workspace_.scratch, resources_.card, call.stream});
+          {static_cast<const Bfloat16*>(from.data), from.stride, static_cast<Bfloat16*>(to.data), to.stride, scratch_,
+           resources_.card, call.stream});
   if (!target.narrow) copy_rows(to, target, call.view.rows, call.stream);
 }
 

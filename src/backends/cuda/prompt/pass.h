@@ -39,7 +39,7 @@ class PromptPass {
   std::vector<Rows> tensors_;
   std::map<int, Rows> narrowed_;  // Stand-ins for the float32 tensors that mixers read or write.
   std::map<int, PromptLinear> linears_;
-  PromptLinear::Workspace workspace_{};
+  uint8_t* scratch_ = nullptr;
 };
 
 }  // namespace nibble::cuda

@@ -5,6 +5,7 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/prompt/finish.cuh"
 #include "backends/cuda/ptx/wgmma.cuh"
+#include "backends/cuda/weights/tile.cuh"
 
 namespace nibble::cuda::product {
 
@@ -29,10 +30,6 @@ __device__ inline Copy copy_of(const Product& product, const Job& job, int piece
     const int own = block_rank() * share;
     return {operand.chunk(job.first_step, job.first_chunk) + own, operand.chunks * bytes, own, share};
   }
-  if (piece == kMultipliers) {
-    return {operand.chunk_multipliers(job.first_step, job.first_chunk), operand.plane_rows, schedule.multipliers_offset,
-            job.chunks * kChunkTokens};
-  }
   const Strip strip = job.strip(product, piece);
   const PackedMatrix& matrix = strip.segment->matrix;
   const int tile = strip.index * kStripTiles, band = tile / kBandTiles;
@@ -53,10 +50,30 @@ __device__ inline void prefetch_outputs(const Product& product, const Job& job, 
   }
 }
 
+__device__ inline void load_multipliers(const Product& product, uint8_t* ring, Shared& shared) {
+  const Schedule& schedule = product.schedule;
+  Cursor cursor;
+  for (int index = blockIdx.x / kClusterBlocks; index < schedule.jobs; index += schedule.clusters) {
+    const Job job(product, index);
+    follow_previous_kernel();
+    const int bytes = job.chunks * kChunkTokens * sizeof(uint32_t);
+#pragma unroll 1
+    for (int step = job.first_step; step < job.end_step; ++step, cursor = cursor.next(schedule)) {
+      const Plane plane = step + 1 == job.end_step ? kToUnits : kToNextGroup;
+      const uint32_t* source = product.operand.chunk_multipliers(step / kGroupSteps, plane, job.first_chunk);
+      shared.empty[cursor.stage].wait(cursor.lap + 1);
+      if (!elected()) continue;
+      Barrier& full = shared.full[cursor.stage];
+      full.arrive_expecting(job.ends_group(step) ? bytes : 0);
+      if (job.ends_group(step)) bulk_copy(ring + cursor.offset + schedule.multipliers_offset, source, bytes, full);
+    }
+  }
+}
+
 __device__ inline void load(const Product& product, int piece, uint8_t* ring, Shared& shared) {
   constexpr int kPrefetchSteps = 8;  // Ahead of a job's last.
   const Schedule& schedule = product.schedule;
-  if (piece >= kTokens || product.expanded) follow_previous_kernel();
+  const Reuse reuse = schedule.token_tiles == 1 ? Reuse::kNone : Reuse::kLikely;  // Of the weights.
   Cursor cursor;
   for (int index = blockIdx.x / kClusterBlocks; index < schedule.jobs; index += schedule.clusters) {
     const Job job(product, index);
@@ -65,6 +82,7 @@ __device__ inline void load(const Product& product, int piece, uint8_t* ring, Sh
       const Strip strip = job.strip(product, piece);
       prefetch(strip.segment->matrix.inverses + strip.index * kStripRows);
     }
+    if (piece == kTokens || product.expanded) follow_previous_kernel();
     const bool prefetches = product.epilogue == Linear::Epilogue::kAdd && piece < kTokens;
 #pragma unroll 1
     for (int left = job.end_step - job.first_step; left > 0; --left, cursor = cursor.next(schedule)) {
@@ -76,7 +94,7 @@ __device__ inline void load(const Product& product, int piece, uint8_t* ring, Sh
           bulk_multicast(ring + cursor.offset + copy.offset, copy.source, copy.bytes, full, kClusterBlocks);
         } else {
           full.arrive_expecting(copy.bytes);
-          bulk_copy(ring + cursor.offset + copy.offset, copy.source, copy.bytes, full);
+          bulk_copy(ring + cursor.offset + copy.offset, copy.source, copy.bytes, full, reuse);
         }
       }
       copy.source += copy.stride;
@@ -85,18 +103,11 @@ __device__ inline void load(const Product& product, int piece, uint8_t* ring, Sh
   }
 }
 
-// The two warpgroups can take turns at the tensor cores, so that one decodes while the other multiplies.
-struct Turns {
-  int group;
-
-  __device__ void take() const { sync_threads(kTurns + group, kWorkers); }
-  __device__ void pass() const { arrive_at(kTurns + 1 - group, kWorkers); }
-};
-
 // What a step reads, besides its tile.
 struct Stage {
   uint64_t tokens;           // As wgmma names them.
-  const uint4* multipliers;  // The lane's, of the first chunk.
+  const uint4* multipliers;  // The lane's first.
+  bool ends_group;
 };
 
 // A warp's way through the ring.
@@ -111,18 +122,18 @@ struct Steps {
   // A Worker holds one job's sums. In a step it decodes a tile and multiplies it by the stage's chunks. It calls back
   // once its last product has started, so that the test of the next barrier costs no wait of its own.
   template <typename Tile, int kChunks, typename Worker>
-  __device__ __forceinline__ void run(Worker& worker, const Job& job, const uint8_t* tiles,
-                                      const typename Worker::Table& table) {
+  __device__ __forceinline__ void run(Worker& worker, const Job& job, const uint8_t* tiles, const PairTable& table) {
     if constexpr (kChunks > 1) {
       if (job.chunks < kChunks) return run<Tile, kChunks - 1>(worker, job, tiles, table);
     }
     bool landed = false;
 #pragma unroll 1
-    for (int left = job.end_step - job.first_step; left > 0; --left) {
+    for (int step = job.first_step; step < job.end_step; ++step) {
       if (!landed) shared.full[cursor.stage].wait(cursor.lap);
       const Cursor next = cursor.next(schedule);
       const Stage stage{ring_descriptor + static_cast<uint32_t>(cursor.offset) / 16,
-                        reinterpret_cast<const uint4*>(ring + cursor.offset + schedule.multipliers_offset) + lane % 4};
+                        reinterpret_cast<const uint4*>(ring + cursor.offset + schedule.multipliers_offset) + lane % 4,
+                        job.ends_group(step)};
       Tile tile;
       tile.load(tiles + cursor.offset, lane);
       worker.template step<kChunks>(tile, table, stage, [&] { landed = shared.full[next.stage].ended(next.lap); });
@@ -136,7 +147,8 @@ template <typename Worker>
 __device__ __forceinline__ void work(const Product& product, int warp, uint8_t* ring, uint8_t* tables, Shared& shared) {
   const Schedule& schedule = product.schedule;
   for (int table = 0; table < product.tables; ++table) {
-    Worker::fill_table(tables + table * kTableBytes, product.segments[product.table_segments[table]].matrix);
+    fill_table(tables + table * kTableBytes, product.segments[product.table_segments[table]].matrix, threadIdx.x,
+               kWorkers);
   }
   sync_threads(kAllWorkers, kWorkers);
   follow_previous_kernel();
@@ -145,24 +157,21 @@ __device__ __forceinline__ void work(const Product& product, int warp, uint8_t* 
   // The shuffles keep the compiler from working these out anew wherever they are used, which is slow.
   const uint64_t descriptor = __shfl_sync(kAllLanes, swizzled_descriptor(ring), 0);
   const uint32_t lane = __shfl_sync(kAllLanes, lane_index(), lane_index());
-  const Turns turns{group};
-  if (Worker::kTakesTurns && group == 1) turns.pass();
   Steps steps{schedule, ring, shared, lane, descriptor};
   for (int index = blockIdx.x / kClusterBlocks; index < schedule.jobs; index += schedule.clusters) {
     const Job job(product, index);
     const Strip strip = job.strip(product, group);
     const PackedMatrix& matrix = strip.segment->matrix;
-    const typename Worker::Table table(tables + strip.segment->table * kTableBytes);
+    const PairTable table(tables + strip.segment->table * kTableBytes);
     const uint8_t* tiles = ring + schedule.weights_offset + group * schedule.strip_bytes + warp % 4 * matrix.tile_bytes;
-    Worker worker(product, job, strip, turns);
+    Worker worker(product, job, strip);
     worker.visit_tile(
         matrix.format, [&]<typename Tile>() __attribute__((always_inline)) {
           steps.run<Tile, max_tile_chunks(Worker::kArithmetic)>(worker, job, tiles, table);
         });
-    worker.finish(job, strip, shared);
+    if (strip.real) worker.finish(job, strip, shared);
     __syncwarp();  // Without it the compiler takes the cursor, and all that follows from it, out of uniform registers.
   }
-  if (Worker::kTakesTurns && group == 0) turns.take();
 }
 
 template <typename Worker>
@@ -181,7 +190,11 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kWorkers + kG
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), piece = warp - kWorkers / 32;
   if (piece >= 0) {
     shrink_registers<24>();
-    if (piece < piece_count(Worker::kArithmetic)) load(product, piece, ring, shared);
+    if (piece < kMultipliers) {
+      load(product, piece, ring, shared);
+    } else if constexpr (Worker::kArithmetic == Arithmetic::kInt8) {
+      load_multipliers(product, ring, shared);
+    }
     sync_cluster();  // A block must outlive the other's arrivals at its barriers.
   } else {
     grow_registers<240>();

@@ -29,7 +29,7 @@ constexpr int kBarrierBytes = 256;
 constexpr int kGateBytes = kStripRows * kChunkTokens * sizeof(float);
 
 // An item is a panel times a tile. Clusters take items in turn. So that the last round has work for all of them, its
-// items may be cut into parts along the columns; whichever block finishes its part last adds up the others.
+// items may be cut into parts of whole groups of columns; a second kernel then adds them up.
 struct Schedule {
   int token_tiles;
   int tile_chunks;  // The most that a tile has.
@@ -52,7 +52,7 @@ struct Schedule {
 };
 
 struct Product {
-  static constexpr int kMaxSegments = 4;
+  static constexpr int kMaxSegments = Expansion::kMaxMatrices;
   static constexpr int kMaxTables = 2;
 
   struct Segment {
@@ -75,8 +75,7 @@ struct Product {
   Rows out;
   int rows;  // Stores past these are dropped.
   Schedule schedule;
-  int32_t* partials;   // The sums of each part.
-  uint32_t* arrivals;  // One for each block of the card, zero between launches.
+  int32_t* partials;  // The sums of each part.
 };
 
 // A pure function of the product's segments and the operand's shape.

@@ -1,5 +1,4 @@
 #include "backends/cuda/prompt/product.cuh"
-#include "backends/cuda/weights/tile.cuh"
 
 namespace nibble::cuda {
 namespace product {
@@ -8,19 +7,8 @@ namespace {
 class Bf16Worker {
  public:
   static constexpr Arithmetic kArithmetic = Arithmetic::kBf16;
-  using Table = PairTable;
-  static constexpr bool kTakesTurns = false;  // They cost 5% on an H100.
 
-  __device__ static void fill_table(void* table, const PackedMatrix& matrix) {
-    const auto fill = [&]<typename Tile>() {
-      using Codes = typename Tile::Codes;
-      if constexpr (LooksUp<Codes>) PairTable::fill<Codes>(table, matrix, threadIdx.x, kWorkers);
-    };
-    visit_tile(matrix.format, fill);
-  }
-
-  __device__ Bf16Worker(const Product& product, const Job& /*job*/, const Strip& /*strip*/, const Turns& /*turns*/)
-      : product_(product) {}
+  __device__ Bf16Worker(const Product& product, const Job& /*job*/, const Strip& /*strip*/) : product_(product) {}
 
   __device__ __forceinline__ static void visit_tile(Format format, auto visitor) {
     cuda::visit_tile(format, visitor, TileFormats{});
@@ -49,12 +37,13 @@ class Bf16Worker {
     for (int chunk = 0; chunk < kChunks; ++chunk) pin(sums_[chunk]);
   }
 
-  __device__ __forceinline__ void finish(const Job& job, const Strip& strip, Shared& shared) const {
-    if (!strip.real) return;
-    product::finish<kArithmetic>(product_, job, strip, {1, 1}, shared, [&](int chunk, float(&y)[kChunkSums]) {
+  __device__ __forceinline__ void finish(const Job& job, const Strip& strip, Shared& shared) {
+    const Finisher<kArithmetic> finisher(product_, strip, {1, 1}, shared.gates);
 #pragma unroll
-      for (int i = 0; i < kChunkSums; ++i) y[i] = sums_[chunk][i];
-    });
+    for (int chunk = 0; chunk < max_tile_chunks(kArithmetic); ++chunk) {
+      if (chunk == job.chunks) break;
+      finisher.finish(sums_[chunk], (job.first_chunk + chunk) * kChunkTokens, chunk + 1 == job.chunks);
+    }
   }
 
  private:

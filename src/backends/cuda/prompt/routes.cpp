@@ -15,9 +15,9 @@ using enum Rounding;
 constexpr std::array kRoutes = {
     Route{"linear", "linear.bf16", kBfloat16, kBfloat16},
     Route{"linear", "linear.int8", kInt8Rows, kInt8},
+    Route{"linear", "linear.int8_expanded", kInt8Rows, kInt8},
     Route{"linear", "linear.w4a4", kBfloat16, kFloat4},
     Route{"linear", "linear.int8_optimal", kInt8Rows, kInt8},
-    Route{"linear", "linear.int8_expanded", kInt8Rows, kInt8},
     Route{"linear", "linear.int8_unfused", kInt8Rows, kInt8},
     Route{"embed", "embed.prompt", kBfloat16, kFloat32},
     Route{"attention", "attention.flash", kFloat16, kBfloat16},
@@ -31,15 +31,11 @@ constexpr std::array kRoutes = {
 
 // The range guard. Only GQH4 has grids whose largest level is more than 127 times their smallest.
 bool fits_int8(const SharedWeight& weight) {
-  using enum Format;
-  const Format format = weight->format;
-  if ((format >= kQ4_1 && format <= kQ5_1) || (format >= kIq2Xxs && format <= kIq3S)) return false;
-  if (format == kMxfp4 || format == kGqh2C) return false;
   if (weight->format != Format::kGqh4 || injected("range_guard_defeated")) return true;
   return kGqh4Magnitudes[weight->load().header.grid][0] * 127 >= 1;
 }
 
-bool can_serve(LinearMethod method, const Linear& op) {
+bool can_serve(LinearMethod method, const Linear& op, const Card& card) {
   const auto any = [&](auto holds) { return std::ranges::any_of(op.segments, holds); };
   switch (method) {
     case LinearMethod::kBf16: return true;
@@ -52,7 +48,7 @@ bool can_serve(LinearMethod method, const Linear& op) {
       break;
     default: break;
   }
-  return std::ranges::all_of(op.segments, fits_int8);
+  return card.kernels() == KernelSet::kHopper && std::ranges::all_of(op.segments, fits_int8);
 }
 
 }  // namespace
@@ -61,25 +57,27 @@ std::span<const Route> prompt_routes() { return kRoutes; }
 
 const Route& route_of(LinearMethod method) { return kRoutes[static_cast<int>(method)]; }
 
+bool is_wide(int rows) { return rows + injected("threshold_off_by_one") > kMostFusedRows; }
+
 float float4_divisor(const Weight& weight) {
   if (weight.format != Format::kNvfp4) return 0;
   const Header header = weight.load().header;
   return header.divides || header.input_scale == 0 ? header.input_scale : 1 / header.input_scale;
 }
 
-LinearMethod linear_method(const Linear& op, const BackendOptions& options) {
+LinearMethod linear_method(const Linear& op, int rows, const BackendOptions& options, const Card& card) {
   const auto* forced = std::ranges::find(kRoutes, options.forced_route, &Route::name);
   if (forced != kRoutes.end() && forced->op == "linear") {
-    if (const auto method = static_cast<LinearMethod>(forced - kRoutes.begin()); can_serve(method, op)) return method;
+    if (const auto method = static_cast<LinearMethod>(forced - kRoutes.begin()); can_serve(method, op, card))
+      return method;
   }
-  if (options.activations == Activations::k4 && can_serve(LinearMethod::kW4A4, op)) return LinearMethod::kW4A4;
-  // `auto` keeps 16 bits: int8 adds more than a tenth of GQH4's own divergence on a model with outlier channels.
-  const bool narrow = options.activations == Activations::k8 && can_serve(LinearMethod::kInt8, op);
-  return narrow ? LinearMethod::kInt8 : LinearMethod::kBf16;
+  if (options.activations == Activations::k4 && can_serve(LinearMethod::kW4A4, op, card)) return LinearMethod::kW4A4;
+  if (options.activations == Activations::k16 || !can_serve(LinearMethod::kInt8, op, card)) return LinearMethod::kBf16;
+  return is_wide(rows) ? LinearMethod::kInt8Expanded : LinearMethod::kInt8;
 }
 
-const Route& prompt_route(const Op& op, const BackendOptions& options) {
-  if (const auto* linear = std::get_if<Linear>(&op)) return route_of(linear_method(*linear, options));
+const Route& prompt_route(const Op& op, int rows, const BackendOptions& options, const Card& card) {
+  if (const auto* linear = std::get_if<Linear>(&op)) return route_of(linear_method(*linear, rows, options, card));
   const auto* first = std::ranges::find(kRoutes, op_name(op), &Route::op);
   return first[std::holds_alternative<Attention>(op) && options.kv_bits == 8 ? 1 : 0];
 }

@@ -7,12 +7,14 @@ namespace nibble::cuda {
 namespace {
 
 constexpr int kFewestStages = 3;
-constexpr int kMostParts = 8;
+constexpr int kMostParts = 10;
 
 // In units of the time that one chunk adds to a step, as measured for int8 on an H100.
-constexpr double kDecodeCost = 1.1;
+constexpr double kDecodeCost = 2.2;
+constexpr double kLoadCost = 0.5;  // In its place, for expanded weights.
 constexpr double kFinishCost = 6;  // For each chunk.
-constexpr double kPartCost = 2.5;  // For each chunk of each part.
+constexpr double kJoinCost = 18;
+constexpr double kPartCost = 0.05;  // For each chunk of each part of any item.
 
 Schedule lay_out_stages(const Product& product, int tile_chunks, const Card& card) {
   Schedule schedule{.token_tiles = ceil_div(product.operand.chunks, tile_chunks), .tile_chunks = tile_chunks};
@@ -22,7 +24,7 @@ Schedule lay_out_stages(const Product& product, int tile_chunks, const Card& car
   const Arithmetic arithmetic = product.operand.arithmetic;
   schedule.multipliers_offset = tile_chunks * chunk_bytes(arithmetic);
   schedule.weights_offset =
-      schedule.multipliers_offset + (arithmetic == Arithmetic::kInt8 ? round_up(tile_chunks * kChunkTokens, 128) : 0);
+      schedule.multipliers_offset + (arithmetic == Arithmetic::kInt8 ? tile_chunks * kChunkTokens * 4 : 0);
   schedule.stage_bytes = round_up(schedule.weights_offset + kBlockStrips * schedule.strip_bytes, 1024);
   const int other_bytes =
       product.tables * kTableBytes + kBarrierBytes + (product.epilogue == Linear::Epilogue::kSwiGlu ? kGateBytes : 0);
@@ -38,7 +40,7 @@ Schedule lay_out_stages(const Product& product, int tile_chunks, const Card& car
 Schedule plan_schedule(const Product& product, const Card& card) {
   const Operand& operand = product.operand;
   const int clusters = card.multiprocessors / kClusterBlocks;
-  const int most_parts = operand.arithmetic == Arithmetic::kInt8 ? std::min(kMostParts, operand.steps) : 1;
+  const int most_parts = operand.arithmetic == Arithmetic::kInt8 ? std::min(kMostParts, operand.groups()) : 1;
   Schedule best{};
   double least = std::numeric_limits<double>::infinity();
   for (int tile_chunks = 1; tile_chunks <= std::min(max_tile_chunks(operand.arithmetic), operand.chunks);
@@ -48,10 +50,11 @@ Schedule plan_schedule(const Product& product, const Card& card) {
     const int items = ceil_div(product.strips, kPanelStrips) * schedule.token_tiles;
     const int rounds = items / clusters, last = items % clusters;
     const auto round_cost = [&](int parts) {
-      return ceil_div(operand.steps, parts) * (tile_chunks + kDecodeCost) +
-             tile_chunks * (kFinishCost + (parts > 1 ? parts * kPartCost : 0));
+      return std::min(operand.steps, ceil_div(operand.groups(), parts) * kGroupSteps) *
+                 (tile_chunks + (product.expanded ? kLoadCost : kDecodeCost)) +
+             tile_chunks * kFinishCost + (parts > 1 ? kJoinCost + tile_chunks * parts * last * kPartCost : 0);
     };
-    for (int parts = 1; parts <= most_parts && parts * last <= clusters; ++parts) {
+    for (int parts = 1; parts <= (last > 0 ? most_parts : 1) && parts * last <= clusters; ++parts) {
       const double cost = rounds * round_cost(1) + (last > 0 ? round_cost(parts) : 0);
       if (cost >= least) continue;
       schedule.parts = parts;

@@ -66,6 +66,7 @@ __device__ inline void copy_async_if(bool condition, uint32_t shared, const void
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 __device__ inline void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+__device__ inline void prefetch_nearby(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
 // Synchronises `threads` threads of a block on hardware barrier `id`, from 1 to 15.
 __device__ inline void sync_threads(int id, int threads) {

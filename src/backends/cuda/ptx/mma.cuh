@@ -39,6 +39,14 @@ __device__ inline void add_int8(uint32_t (&sums)[4], const uint32_t (&a)[4], uin
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// sums = a · b + c, all in float16.
+__device__ inline void mma_f16(uint32_t (&sums)[2], const uint32_t (&a)[4], const uint32_t (&b)[2],
+                               const uint32_t (&c)[2]) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%8,%9};"
+      : "=r"(sums[0]), "=r"(sums[1])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(c[0]), "r"(c[1]));
+}
+
 // Loads four 8 × 8 matrices of 16-bit values. Lane l names row l mod 8 of matrix l / 8.
 __device__ inline void load_matrices(uint32_t (&out)[4], uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"

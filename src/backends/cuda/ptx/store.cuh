@@ -5,11 +5,6 @@
 
 namespace nibble::cuda {
 
-__device__ inline void store_if(bool condition, void* place, uint8_t byte) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u8 [%1], %2;}" ::"r"(+condition), "l"(place),
-               "r"(+byte));
-}
-
 __device__ inline void store_if(bool condition, void* place, uint32_t word) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2;}" ::"r"(+condition), "l"(place),
                "r"(word));

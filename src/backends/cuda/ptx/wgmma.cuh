@@ -19,8 +19,8 @@ __device__ inline uint64_t swizzled_descriptor(const void* shared, uint32_t slab
 }
 
 // sums += A · B for one of CuTe's instructions, given its operands in order.
-template <typename Instruction, typename Sum, int kSums, typename... Operands>
-__device__ __forceinline__ void wgmma(Sum (&sums)[kSums], Operands... operands) {
+template <typename Instruction, int kSums, typename Sum, typename... Operands>
+__device__ __forceinline__ void wgmma(Sum* sums, Operands... operands) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) { Instruction::fma(operands..., sums[kIndex]...); }
   (std::make_integer_sequence<int, kSums>{});
 }
@@ -29,21 +29,26 @@ __device__ __forceinline__ void wgmma(Sum (&sums)[kSums], Operands... operands) 
 template <int kTokens>
 __device__ __forceinline__ void wgmma_bf16(float (&sums)[kTokens / 2], const uint32_t (&a)[4], uint64_t b) {
   constexpr auto kK = gmma::Major::K;
-  const auto run = [&]<typename Instruction>(Instruction) { wgmma<Instruction>(sums, a[0], a[1], a[2], a[3], b); };
+  const auto run = [&]<typename Instruction>(Instruction) {
+    wgmma<Instruction, kTokens / 2>(sums, a[0], a[1], a[2], a[3], b);
+  };
   if constexpr (kTokens == 8) run(gmma::MMA_64x8x16_F32BF16BF16_RS<kK, kK>{});
   if constexpr (kTokens == 16) run(gmma::MMA_64x16x16_F32BF16BF16_RS<kK, kK>{});
   if constexpr (kTokens == 32) run(gmma::MMA_64x32x16_F32BF16BF16_RS<kK, kK>{});
   if constexpr (kTokens == 64) run(gmma::MMA_64x64x16_F32BF16BF16_RS<kK, kK>{});
 }
 
-// The int8 product of 64 × 32 weights in registers with 64 rows in shared memory. It replaces the sums unless it
-// `adds`.
-__device__ __forceinline__ void wgmma_int8(uint32_t (&sums)[32], const uint32_t (&a)[4], uint64_t b, bool adds) {
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    gmma::MMA_64x64x32_S32S8S8_RS_TN::fma(a[0], a[1], a[2], a[3], b, sums[kIndex]...,
-                                          static_cast<gmma::ScaleOut>(adds));
-  }
-  (std::make_integer_sequence<int, 32>{});
+// The int8 product of 64 × 32 weights in registers with kTokens rows in shared memory, added to the first sums. They
+// wrap around.
+template <int kTokens>
+__device__ __forceinline__ void wgmma_int8(uint32_t* sums, const uint32_t (&a)[4], uint64_t b) {
+  const auto run = [&]<typename Instruction>(Instruction) {
+    wgmma<Instruction, kTokens / 2>(sums, a[0], a[1], a[2], a[3], b);
+  };
+  if constexpr (kTokens == 64) run(gmma::MMA_64x64x32_S32S8S8_RS_TN{});
+  if constexpr (kTokens == 128) run(gmma::MMA_64x128x32_S32S8S8_RS_TN{});
+  if constexpr (kTokens == 192) run(gmma::MMA_64x192x32_S32S8S8_RS_TN{});
+  if constexpr (kTokens == 256) run(gmma::MMA_64x256x32_S32S8S8_RS_TN{});
 }
 
 // Stops the compiler from moving uses of registers across the start or the end of asynchronous products.
