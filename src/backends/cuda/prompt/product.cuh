@@ -1,5 +1,4 @@
-// The product's kernel, for either arithmetic. Only two warps share each scheduler, so nothing hides the latency of a
-// branch: every kind of tile and number of chunks gets a loop of its own.
+// The product's kernel, for either arithmetic.
 #pragma once
 
 #include "backends/cuda/launch.cuh"
@@ -119,13 +118,9 @@ struct Steps {
   uint64_t ring_descriptor;
   Cursor cursor;
 
-  // A Worker holds one job's sums. In a step it decodes a tile and multiplies it by the stage's chunks. It calls back
-  // once its last product has started, so that the test of the next barrier costs no wait of its own.
-  template <typename Tile, int kChunks, typename Worker>
-  __device__ __forceinline__ void run(Worker& worker, const Job& job, const uint8_t* tiles, const PairTable& table) {
-    if constexpr (kChunks > 1) {
-      if (job.chunks < kChunks) return run<Tile, kChunks - 1>(worker, job, tiles, table);
-    }
+  // Calls take_step(tile, stage, started) for each of the job's steps, with the warp's tile. That calls back once its
+  // last product has started, so that the test of the next barrier costs no wait of its own.
+  __device__ __forceinline__ void run(const Job& job, const uint8_t* tiles, auto take_step) {
     bool landed = false;
 #pragma unroll 1
     for (int step = job.first_step; step < job.end_step; ++step) {
@@ -134,14 +129,74 @@ struct Steps {
       const Stage stage{ring_descriptor + static_cast<uint32_t>(cursor.offset) / 16,
                         reinterpret_cast<const uint4*>(ring + cursor.offset + schedule.multipliers_offset) + lane % 4,
                         job.ends_group(step)};
-      Tile tile;
-      tile.load(tiles + cursor.offset, lane);
-      worker.template step<kChunks>(tile, table, stage, [&] { landed = shared.full[next.stage].ended(next.lap); });
+      take_step(tiles + cursor.offset, stage, [&] { landed = shared.full[next.stage].ended(next.lap); });
       if (lane < kClusterBlocks) arrive_in_block(shared.empty[cursor.stage], lane);
       cursor = next;
     }
   }
 };
+
+// Calls visitor.template operator()<chunks>().
+template <int kMost>
+__device__ __forceinline__ void visit_chunks(int chunks, auto visitor) {
+  if constexpr (kMost > 1) {
+    if (chunks < kMost) return visit_chunks<kMost - 1>(chunks, visitor);
+  }
+  visitor.template operator()<kMost>();
+}
+
+// Only two warps share each scheduler, so nothing hides the latency of a branch. These kinds of tile therefore get a
+// loop of their own for each number of chunks. The others share one, which compiles in a fraction of the time.
+using CommonFormats = FormatList<Gqh4, Gqh3, Q8_0, Nvfp4>;
+
+template <typename Tile, typename... Fs>
+__host__ __device__ constexpr bool is_among(FormatList<Fs...> /*formats*/) {
+  return (std::is_same_v<Tile, TileOf<Fs>> || ...);
+}
+
+// A Worker holds one job's sums. In a step it decodes a tile and multiplies it by the stage's chunks.
+template <typename Worker>
+__device__ __forceinline__ void run_job(const Product& product, const Job& job, Format format, const uint8_t* tiles,
+                                        const PairTable& table, Steps& steps, Worker& worker) {
+  constexpr int kMaxChunks = max_tile_chunks(Worker::kArithmetic);
+  const auto decode = [&]<typename Tile>(const uint8_t* source, typename Worker::Fragments& fragments)
+      __attribute__((always_inline)) {
+    Tile tile;
+    tile.load(source, steps.lane);
+    worker.decode(tile, table, fragments);
+  };
+  bool done = false;
+  const auto run_own_loop = [&]<typename Tile>() __attribute__((always_inline)) {
+    visit_chunks<kMaxChunks>(
+        job.chunks, [&]<int kChunks>() __attribute__((always_inline)) {
+          steps.run(
+              job, tiles, [&](const uint8_t* source, const Stage& stage, auto started) __attribute__((always_inline)) {
+                typename Worker::Fragments fragments;
+                decode.template operator()<Tile>(source, fragments);
+                worker.template multiply<kChunks>(fragments, stage, started);
+              });
+        });
+    done = true;
+  };
+  if constexpr (Worker::kArithmetic == Arithmetic::kInt8) {
+    if (product.expanded) return run_own_loop.template operator()<typename Worker::Expanded>();
+  }
+  visit_tile(format, run_own_loop, CommonFormats{});
+  if (done) return;
+
+  steps.run(
+      job, tiles, [&](const uint8_t* source, const Stage& stage, auto started) __attribute__((always_inline)) {
+        typename Worker::Fragments fragments;
+        const auto decode_other = [&]<typename Tile>() __attribute__((always_inline)) {
+          if constexpr (!is_among<Tile>(CommonFormats{})) decode.template operator()<Tile>(source, fragments);
+        };
+        visit_tile(format, decode_other, TileFormats{});
+        visit_chunks<kMaxChunks>(
+            job.chunks, [&]<int kChunks>() __attribute__((always_inline)) {
+              worker.template multiply<kChunks>(fragments, stage, started);
+            });
+      });
+}
 
 template <typename Worker>
 __device__ __forceinline__ void work(const Product& product, int warp, uint8_t* ring, uint8_t* tables, Shared& shared) {
@@ -165,10 +220,7 @@ __device__ __forceinline__ void work(const Product& product, int warp, uint8_t* 
     const PairTable table(tables + strip.segment->table * kTableBytes);
     const uint8_t* tiles = ring + schedule.weights_offset + group * schedule.strip_bytes + warp % 4 * matrix.tile_bytes;
     Worker worker(product, job, strip);
-    worker.visit_tile(
-        matrix.format, [&]<typename Tile>() __attribute__((always_inline)) {
-          steps.run<Tile, max_tile_chunks(Worker::kArithmetic)>(worker, job, tiles, table);
-        });
+    run_job(product, job, matrix.format, tiles, table, steps, worker);
     if (strip.real) worker.finish(job, strip, shared);
     __syncwarp();  // Without it the compiler takes the cursor, and all that follows from it, out of uniform registers.
   }

@@ -7,18 +7,17 @@ namespace {
 class Bf16Worker {
  public:
   static constexpr Arithmetic kArithmetic = Arithmetic::kBf16;
+  using Fragments = uint32_t[kTileSlices][4];
 
   __device__ Bf16Worker(const Product& product, const Job& /*job*/, const Strip& /*strip*/) : product_(product) {}
 
-  __device__ __forceinline__ static void visit_tile(Format format, auto visitor) {
-    cuda::visit_tile(format, visitor, TileFormats{});
-  }
-
-  template <int kChunks, typename Tile>
-  __device__ __forceinline__ void step(Tile tile, const PairTable& table, const Stage& stage, auto started) {
-    uint32_t fragments[kTileSlices][4];
+  __device__ __forceinline__ static void decode(auto& tile, const PairTable& table, Fragments& fragments) {
 #pragma unroll
     for (int slice = 0; slice < kTileSlices; ++slice) tile.decode(slice, table, fragments[slice]);
+  }
+
+  template <int kChunks>
+  __device__ __forceinline__ void multiply(Fragments& fragments, const Stage& stage, auto started) {
 #pragma unroll
     for (auto& fragment : fragments) pin(fragment);
     cute::warpgroup_arrive();

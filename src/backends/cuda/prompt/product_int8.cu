@@ -44,6 +44,8 @@ class Int8Worker {
  public:
   static constexpr Arithmetic kArithmetic = Arithmetic::kInt8;
   static constexpr int kMaxChunks = max_tile_chunks(kArithmetic);
+  using Fragments = Int8Fragments;
+  using Expanded = ExpandedTile;
 
   __device__ Int8Worker(const Product& product, const Job& job, const Strip& strip)
       : product_(product), inverses_(row_inverses(strip.segment->matrix, strip.worker_row())) {
@@ -52,14 +54,12 @@ class Int8Worker {
     }
   }
 
-  __device__ __forceinline__ void visit_tile(Format format, auto visitor) const {
-    product_.expanded ? visitor.template operator()<ExpandedTile>() : cuda::visit_tile(format, visitor, TileFormats{});
+  __device__ __forceinline__ void decode(const auto& tile, const PairTable& table, Fragments& fragments) const {
+    Int8Decoder(inverses_, true).decode(tile, table, fragments);
   }
 
-  template <int kChunks, typename Tile>
-  __device__ __forceinline__ void step(const Tile& tile, const PairTable& table, const Stage& stage, auto started) {
-    Int8Fragments fragments;
-    Int8Decoder(inverses_, true).decode(tile, table, fragments);
+  template <int kChunks>
+  __device__ __forceinline__ void multiply(Fragments& fragments, const Stage& stage, auto started) {
 #pragma unroll
     for (auto& fragment : fragments) pin(fragment);
     cute::warpgroup_arrive();
