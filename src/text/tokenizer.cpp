@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "text/byte_pairs.h"
+#include "text/passage_cache.h"
 #include "text/splitter.h"
 #include "text/utf8.h"
 #include "text/utf8_stream.h"
@@ -128,6 +129,13 @@ class Tokenizer::Tables {
     }
     require_utf8(text, "the text");
     std::vector<int32_t> ids;
+    const auto encode_passage = [&](std::string_view passage) {
+      if (marks == nullptr) return encode_ordinary(passage, ids);  // Only conversations come back.
+      if (passages_.append(passage, ids)) return;
+      const size_t first = ids.size();
+      encode_ordinary(passage, ids);
+      passages_.put(passage, std::span(ids).subspan(first));
+    };
     size_t done = 0;
     for (size_t position = 0; position < text.size();) {
       const AddedTokens::Match match = added_.match(text, position, marks);
@@ -135,11 +143,11 @@ class Tokenizer::Tables {
         ++position;
         continue;
       }
-      encode_ordinary(text.substr(done, position - done), ids);
+      encode_passage(text.substr(done, position - done));
       ids.push_back(match.id);
       done = position += match.size;
     }
-    encode_ordinary(text.substr(done), ids);
+    encode_passage(text.substr(done));
     return ids;
   }
 
@@ -167,6 +175,7 @@ class Tokenizer::Tables {
   AddedTokens added_;
   std::vector<Splitter> splitters_;
   bool normalize_;
+  mutable PassageCache passages_;
 };
 
 Tokenizer::Tokenizer(const Vocabulary& vocabulary) : tables_(std::make_shared<Tables>(validated(vocabulary))) {}

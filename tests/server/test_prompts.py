@@ -250,11 +250,11 @@ def test_a_megabyte_costs_no_more_per_byte_than_100_kilobytes(strict, turns):
             with open(f"/proc/{strict.process.pid}/stat") as file:
                 return sum(map(int, file.read().split()[13:15]))
 
-        text = " ".join(os.urandom(4).hex() for _ in range(size // 9))
         step = 500 if turns else size
-        history = [say(["user", "assistant"][at // step % 2], text[at : at + step]) for at in range(0, size, step)]
         before = ticks()
         for _ in range(10_000_000 // size):
+            text = os.urandom(size // 2).hex(" ", 4)  # A new one, since the tokenizer remembers passages.
+            history = [say(["user", "assistant"][at // step % 2], text[at : at + step]) for at in range(0, size, step)]
             strict.ok("/v1/messages/count_tokens", {"messages": history})
         return ticks() - before
 

@@ -102,9 +102,10 @@ TEST_CASE("the portions in which output arrives do not matter") {
       const TextEnd end = *rc::gen::arbitrary<bool>() ? TextEnd::kByModel : TextEnd::kCutOff;
       std::string text;
       for (int count = trial % 12; count >= 0; --count) text += *rc::gen::elementOf(fragments);
-      RC_LOG() << text << "\n--\n";
       const std::string whole = parse(format, text, text.size(), end);
-      for (const size_t portion : {1, 2, 7}) RC_ASSERT(parse(format, text, portion, end) == whole);
+      for (const size_t portion : {1, 2, 7}) {
+        if (parse(format, text, portion, end) != whole) RC_FAIL(text);
+      }
     }
   }));
 }

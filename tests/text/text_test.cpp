@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "text/chat_template.h"
 #include "text/jinja/template.h"
+#include "text/passage_cache.h"
 #include "text/tokenizer.h"
 #include "text/utf8.h"
 #include "text/utf8_stream.h"
@@ -112,6 +113,27 @@ TEST_CASE("threads share a tokenizer, and a megabyte without a break decodes to 
       CHECK((tokenizer.decode(tokenizer.encode(text)) == to_nfc(text)));
     });
   }
+}
+
+TEST_CASE("a conversation that comes back has the same tokens") {
+  const Tokenizer tokenizer(small_vocabulary());
+  MarkedText text;
+  for (int turn = 0; turn < 6; ++turn) {
+    text.append("<|user|>" + repeated("aaa b", 10 + 5 * (turn % 3)));
+    CHECK(tokenizer.encode(text) == tokenizer.encode(text.str()));
+  }
+}
+
+TEST_CASE("passages stay for as long as they are used, and no longer") {
+  const auto passage = [](char letter) { return std::string(PassageCache::kMaxPassageBytes, letter); };
+  PassageCache cache;
+  Ids ids;
+  for (char letter = 'a'; letter <= 'z'; ++letter) {
+    cache.put(passage(letter), Ids{letter});
+    CHECK(cache.append(passage('a'), ids));
+  }
+  CHECK(!cache.append(passage('b'), ids));
+  CHECK(ids == Ids(26, 'a'));
 }
 
 TEST_CASE("a stream holds back partial characters and replaces invalid ones") {
