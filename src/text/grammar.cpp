@@ -5,10 +5,14 @@
 #include <algorithm>
 #include <array>
 #include <mutex>
+#include <semaphore>
+#include <system_error>
 #include <thread>
+#include <unordered_set>
 
 #include "core/error.h"
 #include "io/json.h"
+#include "text/time_limits.h"
 
 namespace {
 
@@ -39,6 +43,16 @@ using Json = nlohmann::ordered_json;
 constexpr int kMaxSpaceRun = 32;  // Room for indentation, but not for a model that is stuck on white space.
 constexpr int kMaxThreads = 8;
 constexpr int64_t kCacheBytes = 256 << 20;
+
+// A new grammar is first compiled for a sample of the tokens. All of them then take at most so many times as long.
+constexpr int kSampleStride = 32;
+constexpr int kTrialSeconds = 2;
+constexpr int kMaxTrials = 2;  // At once.
+constexpr size_t kMaxPassedTrials = 4096;
+
+// Most masks take microseconds, but those of an ambiguous grammar take ever longer.
+constexpr double kMatchingSeconds = 1;
+constexpr double kMatchingSecondsPerCall = 0.01;
 
 // xgrammar passes over these without a warning.
 void refuse_ignored_keywords(const Json& schema) {
@@ -141,18 +155,29 @@ class GrammarMatcher final : public Matcher {
     if (std::ssize(mask) < words_) throw Error("a mask of {} words is too short for {}", mask.size(), words_);
     DLTensor tensor{
         .data = mask.data(), .device = {kDLCPU, 0}, .ndim = 1, .dtype = xgrammar::GetBitmaskDLType(), .shape = &words_};
-    matcher_.FillNextTokenBitmask(&tensor);
+    timed([&] { return matcher_.FillNextTokenBitmask(&tensor); });
     std::ranges::fill(mask.subspan(words_), 0);
     if (std::ranges::all_of(mask, std::logical_not()))
       throw InvalidInput("no token of this model can meet the grammar");
   }
 
-  bool accept(int32_t token) override { return matcher_.AcceptToken(token); }
+  bool accept(int32_t token) override {
+    return timed([&] { return matcher_.AcceptToken(token); });
+  }
   void rewind(int count) override { matcher_.Rollback(count); }
 
  private:
+  bool timed(const auto& call) {
+    const double start = thread_cpu_seconds();
+    const bool result = call();
+    seconds_left_ = std::min(seconds_left_ + kMatchingSecondsPerCall, kMatchingSeconds) - thread_cpu_seconds() + start;
+    if (seconds_left_ < 0) throw InvalidInput("the grammar is too slow to follow; make it less ambiguous");
+    return result;
+  }
+
   xgrammar::GrammarMatcher matcher_;
   int64_t words_;
+  double seconds_left_ = kMatchingSeconds;
 };
 
 }  // namespace
@@ -162,6 +187,10 @@ struct GrammarCompiler::Tables {
   int vocabulary;
   std::once_flag built;  // On first use: it sorts the vocabulary, which most servers never need.
   std::optional<xgrammar::GrammarCompiler> compiler;
+  std::optional<xgrammar::TokenizerInfo> sample;
+  std::counting_semaphore<> trials{kMaxTrials};
+  std::mutex mutex;
+  std::unordered_set<size_t> passed;  // Hashes of sources.
 
   void build() {
     std::vector<std::string> pieces(tokenizer.real_token_count());
@@ -170,6 +199,26 @@ struct GrammarCompiler::Tables {
     const int threads = std::clamp<int>(std::thread::hardware_concurrency() / 2, 1, kMaxThreads);
     compiler.emplace(xgrammar::TokenizerInfo(pieces, xgrammar::VocabType::RAW, vocabulary, stops), threads,
                      /*cache_enabled=*/true, kCacheBytes);
+    std::vector<std::string> sampled;
+    for (size_t id = 0; id < pieces.size(); id += kSampleStride) sampled.push_back(pieces[id]);
+    sample.emplace(sampled);
+  }
+
+  // xgrammar cannot be interrupted, and a few bytes of source can keep it busy for hours.
+  void require_quick(const std::string& source) {
+    const size_t hash = std::hash<std::string>()(source);
+    if (const std::lock_guard lock(mutex); passed.contains(hash)) return;
+    trials.acquire();
+    const std::unique_ptr<Tables, void (*)(Tables*)> turn(this, [](Tables* tables) { tables->trials.release(); });
+    if (!finishes_within(kTrialSeconds,
+                         [&] { xgrammar::GrammarCompiler(sample.value(), 1).CompileStructuralTag(source); })) {
+      throw InvalidInput(
+          "the grammar would take too long to compile; use fewer different bounds on lengths and repetitions, such as "
+          "maxLength, or fewer properties");
+    }
+    const std::lock_guard lock(mutex);
+    if (passed.size() == kMaxPassedTrials) passed.clear();
+    passed.insert(hash);
   }
 };
 
@@ -181,17 +230,20 @@ GrammarCompiler::~GrammarCompiler() = default;
 std::unique_ptr<Matcher> GrammarCompiler::compile(const GrammarRules& rules) const {
   try {
     const std::string source = structural_tag(answer_format(rules));
+    std::call_once(tables_->built, &Tables::build, tables_.get());
+    tables_->require_quick(source);
     if (rules.text) require_enforceable(text_format(*rules.text));
     for (const Tool& tool : rules.tools) {
       if (tool.strict) require_enforceable(schema_format(*tool.parameters, "json"));
     }
-    std::call_once(tables_->built, &Tables::build, tables_.get());
     auto matcher =
         std::make_unique<GrammarMatcher>(tables_->compiler->CompileStructuralTag(source), tables_->vocabulary);
     // A grammar that nothing can begin is refused now, not in the middle of a job.
     std::vector<uint32_t> first_tokens(xgrammar::GetBitmaskSize(tables_->vocabulary));
     matcher->fill(first_tokens);
     return matcher;
+  } catch (const std::system_error&) {
+    throw;
   } catch (const std::exception& error) {  // xgrammar's JSON reader throws types of its own.
     throw InvalidInput("{}", error.what());
   }

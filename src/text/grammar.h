@@ -29,6 +29,7 @@ struct GrammarRules {
 };
 
 // A place in a grammar. A stop token is allowed where the answer is complete; nothing may be asked after it.
+// Other requests wait while it works, so it throws InvalidInput if it keeps being slow.
 class Matcher {
  public:
   virtual ~Matcher() = default;
@@ -48,8 +49,8 @@ class GrammarCompiler {
   GrammarCompiler(Tokenizer tokenizer, int vocabulary);
   ~GrammarCompiler();
 
-  // Throws InvalidInput for what is malformed or too large, and for a keyword that it would have to ignore in the
-  // constraint or in a strict tool.
+  // Throws InvalidInput for what is malformed, too large or too slow to compile, and for a keyword that it would have
+  // to ignore in the constraint or in a strict tool.
   std::unique_ptr<Matcher> compile(const GrammarRules& rules) const;
 
  private:

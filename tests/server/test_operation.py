@@ -145,6 +145,22 @@ def test_the_size_of_a_body_is_limited_and_its_content_type_is_not(server):
     assert server.post(CHAT, QUESTION | {"padding": "x" * 20_000}, as_curl_sends_it).status == 200
 
 
+def test_a_grammar_that_would_compile_for_long_is_refused(server):
+    """Each bound is unrolled. These would take xgrammar many minutes."""
+    bounded = {str(at): {"type": "string", "maxLength": 200 + at} for at in range(1000)}
+    reply = server.post(CHAT, QUESTION | {"json_schema": {"type": "object", "properties": bounded}})
+    assert reply.status == 400 and "too long to compile" in reply.text
+    server.say('</think>"abcdef"')
+    assert server.chat(json_schema={"type": "string", "maxLength": 3})["choices"][0]["message"]["content"] == '"abc"'
+
+
+@pytest.mark.slow
+def test_a_grammar_that_gets_ever_slower_ends_its_request(server):
+    server.say("</think>" + "a" * 5000)
+    reply = server.post(CHAT, QUESTION | {"grammar": 'root ::= x\nx ::= x x | x x x | x x x x | "a"'})
+    assert reply.status == 500 and "too slow to follow" in reply.text
+
+
 def test_one_failure_touches_no_other_request(server):
     release = server.say_later("</think>abc")
     other = server.begin(CHAT, QUESTION)
