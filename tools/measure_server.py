@@ -20,7 +20,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +29,8 @@ Json = dict[str, Any]
 
 CHAT = "/v1/chat/completions"
 SAMPLING = {"temperature": 1, "top_k": 20, "top_p": 0.95, "presence_penalty": 0, "seed": 1}
+TURNS = 6  # Follow-ups of each kind.
+CHOICE = {"guided_choice": ["A"]}  # Left to themselves, random weights give no text that tokenises as it was generated.
 # Random weights never leave the string of the first, whose masks are wide; those of the second are narrow.
 SCHEMAS = {
     "a string": {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
@@ -135,7 +137,7 @@ class Measurement:
                 client = Client(int(listening[1]))
                 while not healthy(client.port):
                     time.sleep(0.01)
-                client.stream("/completion", client.completion(self.options.prompt, 8))
+                client.stream("/completion", client.completion(self.options.prompt, 52))  # Past a drafter's trial.
                 yield client
             finally:
                 process.kill()
@@ -162,42 +164,57 @@ class Measurement:
                 f"{count * self.options.tokens / whole:.0f} with the prompts; {accepted} drafts accepted",
             )
 
-    def follow_ups(self, client: Client, label: str) -> None:
-        messages = [{"role": "system", "content": client.text(self.options.cached)}]
-        answers = []
-        for _ in range(9):
-            messages.append({"role": "user", "content": client.text(100)})
-            answers.append(client.stream(CHAT, {"messages": messages, "max_tokens": 4}))
-            messages.append({"role": "assistant", "content": "Done."})
-        ms = [1000 * (each.arrivals[0][0] - each.began) for each in answers[1:]]
-        details = " ".join(f"{one:.0f}({each.timings['prompt_n']})" for one, each in zip(ms, answers[1:], strict=True))
-        report(
-            f"first token of a follow-up, {label}",
-            f"{statistics.median(ms):.1f} ms; each, with its tokens computed: {details}",
-        )
-
-    def schemas(self, client: Client, label: str) -> None:
-        messages = [{"role": "user", "content": client.text(self.options.prompt)}]
-        body = {"messages": messages, "max_tokens": self.options.tokens, "reasoning_effort": "none"}
-        free = client.stream(CHAT, body).rate()
-        for name, schema in SCHEMAS.items():
-            bound = client.stream(
-                CHAT, body | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
-            )
-            report(
-                f"schema of {name}, {label}",
-                f"{1 - bound.rate() / free:.1%} slower over {bound.timings['predicted_n']} tokens",
-            )
-
-    def stall(self, client: Client, label: str) -> None:
-        running, long_prompt = Answer(), client.completion(self.options.cached, 1)
+    def beside_a_stream(self, client: Client, work: Callable[[], object]) -> float:
+        """The longest that a stream waits for a token meanwhile, in ms."""
+        running = Answer()
         with ThreadPoolExecutor(1) as pool:
             pool.submit(client.stream, "/completion", client.completion(self.options.prompt, -1), running)
             running.streaming.wait()
-            rate = client.stream("/completion", long_prompt).timings["prompt_per_second"]
+            work()
             running.abandoned = True
-        gap = max(later[0] - earlier[0] for earlier, later in itertools.pairwise(running.arrivals))
-        report(f"longest gap beside a long prompt, {label}", f"{1000 * gap:.0f} ms; the prompt ran at {rate:.0f} tok/s")
+        return 1000 * max(later[0] - earlier[0] for earlier, later in itertools.pairwise(running.arrivals))
+
+    def conversation(self, client: Client, label: str) -> None:
+        """A long first prompt beside a running stream, and then follow-ups."""
+        messages = [{"role": "system", "content": client.text(self.options.cached)}]
+        answers: list[Answer] = []
+
+        def turn(remembered: str) -> None:
+            messages.append({"role": "user", "content": client.text(100)})
+            answers.append(client.stream(CHAT, {"messages": messages, "reasoning_effort": "none"} | CHOICE))
+            messages.append({"role": "assistant", "content": remembered})
+
+        gap = self.beside_a_stream(client, lambda: client.stream("/completion", client.completion(1, 1) | CHOICE))
+        report(f"longest gap beside a new grammar, {label}", f"{gap:.0f} ms")
+        gap = self.beside_a_stream(client, lambda: turn("B"))
+        rate = answers[0].timings["prompt_per_second"]
+        report(f"longest gap beside a long prompt, {label}", f"{gap:.0f} ms; the prompt ran at {rate:.0f} tok/s")
+        for remembered in "B" * (TURNS - 1) + "A" * (TURNS + 1):
+            turn(remembered)
+        for name, turns in (("after an edit", answers[1 : 1 + TURNS]), ("as generated", answers[1 + TURNS :])):
+            ms = [1000 * (each.arrivals[0][0] - each.began) for each in turns]
+            details = " ".join(
+                f"{one:.0f}({each.timings['prompt_n']} in {each.timings['prompt_ms']:.0f})"
+                for one, each in zip(ms, turns, strict=True)
+            )
+            report(
+                f"follow-up {name}, {label}",
+                f"{statistics.mean(ms):.1f} ms; each, with its tokens computed and their ms: {details}",
+            )
+
+    def schemas(self, client: Client, label: str) -> None:
+        """Against the mean of a free answer before and one after, which cancels a drift of the clocks."""
+        body = client.completion(self.options.prompt, self.options.tokens)
+        before = client.stream("/completion", body).rate()
+        bound = {name: client.stream("/completion", body | {"json_schema": each}) for name, each in SCHEMAS.items()}
+        free = (before + client.stream("/completion", body).rate()) / 2
+        for name, answer in bound.items():
+            accepted = answer.timings.get("draft_n_accepted", 0)
+            report(
+                f"schema of {name}, {label}",
+                f"{1 - answer.rate() / free:.1%} slower over {answer.timings['predicted_n']} tokens; "
+                f"{accepted} of {answer.timings.get('draft_n', 0)} drafts accepted",
+            )
 
     def single(self, client: Client, label: str, bench_rate: float) -> None:
         rate = self.alone(client).rate()
@@ -205,27 +222,22 @@ class Measurement:
 
     def run(self) -> None:
         parts, drafter = self.options.parts, self.options.draft
-        bench_rate = self.bench("decode", "--decode", 64)
-        for part, label, draft in (
-            ("plain", "no drafts", "none"),
-            ("ngram", "n-grams", "ngram"),
-            ("drafter", "drafter", drafter),
-        ):
+        bench_rate = self.bench("decode", "--decode", self.options.tokens)
+        for part, draft in (("plain", "none"), ("ngram", "ngram"), ("default", "auto"), ("drafter", drafter)):
             if part not in parts or not draft:
                 continue
             with self.serve("--draft", draft) as client:
-                self.single(client, label, bench_rate)
-                self.streams(client, label)
-                if part == "plain":
-                    self.schemas(client, label)
-                    self.stall(client, label)
-                self.follow_ups(client, label)
+                self.single(client, part, bench_rate)
+                if part in ("plain", "default"):
+                    self.schemas(client, part)
+                if part == "default":
+                    self.conversation(client, part)
+                self.streams(client, part)
         if "rounds" in parts and drafter:
             fixed = ["--draft", drafter, "--draft-block-size", self.options.block_size, "--draft-fixed"]
             bench_rate = self.bench("round", "--repetitions", 30, *fixed)
             with self.serve(*fixed) as client:
                 answer = self.alone(client)
-                self.schemas(client, "fixed rounds")
             rate = (answer.timings["predicted_n"] - 1 - answer.timings["draft_n_accepted"]) / answer.seconds()
             report("one stream, fixed rounds", f"{rate:.1f} rounds/s, {rate / bench_rate:.1%} of bench")
 
@@ -241,7 +253,7 @@ def report(name: str, figure: str) -> None:
 
 
 def main() -> None:
-    parts = ["plain", "ngram", "drafter", "rounds"]
+    parts = ["plain", "ngram", "default", "drafter", "rounds"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("program", help="the nibble program")
     parser.add_argument("model")
@@ -249,7 +261,7 @@ def main() -> None:
     parser.add_argument("--block-size", type=int, default=8, help="of the fixed rounds")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="each starts a server")
     parser.add_argument("--prompt", type=int, default=1000, help="tokens in each stream's prompt")
-    parser.add_argument("--tokens", type=int, default=256, help="in each stream's answer")
+    parser.add_argument("--tokens", type=int, default=128, help="in each stream's answer")
     parser.add_argument("--streams", type=int, nargs="+", default=[8, 32], help="how many run at once")
     parser.add_argument("--cached", type=int, default=25000, help="tokens before a follow-up, and in the long prompt")
     parser.add_argument("--flags", default="", help="for both `bench` and `serve`")

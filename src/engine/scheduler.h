@@ -9,7 +9,7 @@ namespace nibble {
 
 struct SchedulerOptions {
   int queue = 256;       // Jobs that may wait, beyond those that run.
-  double stall_ms = 80;  // What a prompt pass aims to take while answers are streaming. One page is the least.
+  double stall_ms = 70;  // What a prompt pass aims to take while answers are streaming. One page is the least.
 };
 
 // Runs jobs on a thread of its own, in shared batches and over a prefix cache. The engine's Capacity::serving says how

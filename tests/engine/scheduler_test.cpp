@@ -9,6 +9,7 @@
 #include "engine/generate.h"
 #include "engine/jobs.h"
 #include "engine/scheduling/memory.h"
+#include "engine/scheduling/pacer.h"
 #include "models/forward.h"
 #include "models/tiny_model.h"
 
@@ -47,7 +48,7 @@ struct Subject {
 
   bool recurrent() const { return model.config().attention_interval > 1; }
   // What a cache hit may fall short of a shared prefix by, at most.
-  int slack() const { return device == Device::kCuda && recurrent() ? 192 + 63 : 63; }
+  int slack() const { return device == Device::kCuda && recurrent() ? 128 + 63 : 63; }
 
   EngineOptions options(ServingCapacity serving = {}) const {
     if (!serving.host_bytes) serving.host_bytes = 0;
@@ -502,6 +503,26 @@ TEST_CASE("a long prompt takes turns with a running answer, and short prompts sh
       CHECK(passes[index].rows == (index % 2 == 0 ? 1 : kPageTokens));
     }
   });
+}
+
+TEST_CASE("paced passes keep to their time at any depth, and come close to it") {
+  constexpr double kPassMs = 80;
+  for (const double doubling_depth : {20e3, 100e3, 1e9}) {
+    const auto ms_of = [&](int rows, double depth) { return 8 + rows * 0.06 * (1 + depth / doubling_depth); };
+    scheduling::Pacer pacer(kPassMs, 512);
+    for (const int start : {0, 60000, 0}) {
+      double ms = 0;
+      for (int pass = 0, depth = start; pass < 6; ++pass) {
+        const int rows = static_cast<int>(pacer.rows_at(depth));
+        ms = ms_of(rows, depth + rows / 2.0);
+        CHECK(ms < 1.12 * kPassMs);
+        pacer.observe(rows, depth + rows / 2.0, ms);
+        pacer.observe(1, depth, ms_of(1, depth));
+        depth += rows;
+      }
+      CHECK(ms > 0.9 * kPassMs);
+    }
+  }
 }
 
 TEST_CASE("the queue is bounded, and destruction cancels what is left") {

@@ -1,14 +1,11 @@
 #include "engine/scheduling/batcher.h"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 namespace nibble::scheduling {
 namespace {
 
-// The depth at which attention doubles the cost of a prompt row; on the low side, since only pacing uses it.
-constexpr double kDoublingDepth = 32768;
 // A long prompt leaves a spare snapshot so often, for one that shares only part of it. These need no extra pass.
 constexpr int kSpareSnapshotTokens = 4096;
 
@@ -18,14 +15,13 @@ int pages_for(int positions) { return ceil_div(positions, kPageTokens); }
 
 }  // namespace
 
-// On an H100 a cut costs a 27B's prompt 8 ms, a fifth of a short follow-up, and moving a snapshot holds up every job.
+// On an H100 a cut costs a 27B's prompt as much as 128 more rows, and moving a snapshot holds up every job.
 Batcher::Batcher(Engine& engine, double stall_ms)
     : engine_(engine),
       recurrent_(engine.recurrent()),
-      thresholds_(on_gpu(engine) ? Thresholds{192, 2048} : Thresholds{1, 1}),
-      stall_ms_(stall_ms),
+      thresholds_(on_gpu(engine) ? Thresholds{128, 2048} : Thresholds{1, 1}),
       cache_(engine, thresholds_.moved_tokens),
-      paced_work_(on_gpu(engine) ? 512 : kPageTokens) {
+      pacer_(stall_ms, on_gpu(engine) ? 512 : kPageTokens) {
   const Limits& limits = engine.limits();
   if (limits.slots > limits.spans) totals_.cache_capacity = limits.slots + limits.host_slots;
 }
@@ -127,12 +123,15 @@ void Batcher::plan_cuts(Stream& stream, int branch) const {
   const auto cut = [&](int position, Role role) {
     stream.cuts[page_start(std::min(position, stream.prompt_length() - 1))] = role;
   };
-  cut(ends.empty() ? stream.prompt_length() : ends.back(), Role::kLatest);
+  // A long prompt does not notice another pass, and spares its follow-up the tokens.
+  const bool is_long = stream.prompt_length() - stream.length() >= 16 * thresholds_.snapshot_tokens;
+  // If the last answer came back as it was generated, the next is likely to, and will then be resumed at its end.
+  const std::vector<int>& borders = stream.place->transcript.borders;
+  const bool continues_answer = !borders.empty() && borders.back() == stream.length();
+  if (is_long || !continues_answer) cut(ends.empty() ? stream.prompt_length() : ends.back(), Role::kLatest);
   if (ends.size() > 1) cut(ends.front(), Role::kShared);
   cut(branch, Role::kShared);
 
-  // A long prompt does not notice another pass, and spares its follow-up the tokens.
-  const bool is_long = stream.prompt_length() - stream.length() >= 10 * thresholds_.snapshot_tokens;
   int previous = stream.length();
   std::erase_if(stream.cuts, [&](const auto& each) {
     if (each.first - previous < (is_long ? 1 : thresholds_.snapshot_tokens)) return true;
@@ -179,12 +178,14 @@ bool Batcher::submit() {
     report_last_round();
     return prompted_last_ = submit_prompts();
   }
-  const auto needs_token = [](const auto& stream) { return stream->unseen_tokens > 0 && stream->steered(2); };
-  if (speculates() ? !flights_.empty() : std::ranges::any_of(decoding, needs_token)) return false;
+  // Drafts and masks depend on the latest token.
+  const bool in_rounds =
+      speculates() || std::ranges::any_of(decoding, [](const auto& stream) { return stream->steered(2); });
+  if (in_rounds && !flights_.empty()) return false;
   prompted_last_ = false;
   ++totals_.decode_steps;
   totals_.decode_spans += std::ssize(decoding);
-  speculates() ? run_round(decoding) : submit_step(decoding);
+  in_rounds ? run_round(decoding) : submit_step(decoding);
   return true;
 }
 
@@ -195,15 +196,15 @@ bool Batcher::submit_prompts() {
     std::ranges::stable_sort(prefilling, {}, &Stream::deadline);
     return prefilling;
   }();
-  const double most_work =
-      std::ranges::any_of(running_, &Stream::decoding) ? paced_work_ : std::numeric_limits<int>::max();
-  int rows_left = engine_.limits().prompt_rows;
+  const bool paced = std::ranges::any_of(running_, &Stream::decoding);
+  double share_left = 1;  // Of a paced pass.
   Flight flight{RowKind::kPrompt};
   std::vector<PromptSpan> spans;
   for (const auto& stream : streams) {
     const int begin = stream->length();
-    const double row_work = 1 + begin / kDoublingDepth;
-    int most_rows = static_cast<int>(std::min<double>(rows_left, (most_work - flight.work) / row_work));
+    const double paced_rows = pacer_.rows_at(begin);
+    int most_rows = engine_.limits().prompt_rows - flight.rows;
+    if (paced) most_rows = static_cast<int>(std::min<double>(most_rows, share_left * paced_rows));
     if (spans.empty()) most_rows = std::max(most_rows, kPageTokens);
     int end = stream->cuts.empty() ? stream->prompt_length() : stream->cuts.begin()->first;
     if (end > begin + most_rows) end = page_start(begin + most_rows);
@@ -215,12 +216,13 @@ bool Batcher::submit_prompts() {
     span.masks = samples && stream->steered(1) ? stream.get() : nullptr;
     stream->unseen_tokens += span.outputs;
     flight.parts.push_back({stream, end, samples});
-    flight.work += (end - begin) * row_work;
-    rows_left -= end - begin;
+    flight.rows += end - begin;
+    flight.depths += (begin + end) / 2.0 * (end - begin);
+    share_left -= (end - begin) / paced_rows;
   }
   if (spans.empty()) return false;
   engine_.submit_prompt(spans);
-  totals_.prompt_tokens += engine_.limits().prompt_rows - rows_left;
+  totals_.prompt_tokens += flight.rows;
   for (const Flight::Part& part : flights_.emplace_back(std::move(flight)).parts) take_snapshot(*part.stream);
   return true;
 }
@@ -258,7 +260,7 @@ void Batcher::submit_step(const Streams& streams) {
   for (const auto& stream : streams) {
     Decoding& decoding = stream->place->decoding;
     if (stream->unseen_tokens > 0) decoding.tokens = {kSampledToken};
-    decoding.masks = stream->steered(1) ? stream.get() : nullptr;
+    decoding.masks = nullptr;
     spans.push_back(&decoding);
     flight.parts.push_back({stream, stream->length() + 1, true});
   }
@@ -267,6 +269,7 @@ void Batcher::submit_step(const Streams& streams) {
     if (stream->unseen_tokens++ == 0) stream->place->transcript.sequence.keep(stream->place->decoding.tokens);
   }
   flights_.push_back(std::move(flight));
+  report_last_round();
 }
 
 void Batcher::collect() {
@@ -275,8 +278,7 @@ void Batcher::collect() {
   flights_.pop_front();
   const double ms = stopwatch_.lap_ms();
   (flight.kind == RowKind::kPrompt ? totals_.prompt_seconds : totals_.decode_seconds) += ms / 1000;
-  // The fixed cost of a much smaller pass would pass for a low speed.
-  if (flight.work >= paced_work_ / 2) paced_work_ = std::max<double>(kPageTokens, flight.work * stall_ms_ / ms);
+  if (flight.rows > 0) pacer_.observe(flight.rows, flight.depths / flight.rows, ms);
 
   size_t outputs = 0;
   for (const auto& [stream, end, samples] : flight.parts) {

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "engine/scheduling/pacer.h"
 #include "engine/scheduling/stream.h"
 
 namespace nibble::scheduling {
@@ -43,7 +44,8 @@ class Batcher {
 
     RowKind kind;
     std::vector<Part> parts;
-    double work = 0;  // Of prompt rows, in rows at the start of a text.
+    int rows = 0;       // Of prompts,
+    double depths = 0;  // and the sum of their positions.
   };
 
   // What a cut or a copy must save to be worth its time.
@@ -75,8 +77,8 @@ class Batcher {
   Engine& engine_;
   const bool recurrent_;
   const Thresholds thresholds_;
-  const double stall_ms_;
   PrefixCache cache_;
+  Pacer pacer_;
   Streams waiting_;
   Streams running_;
   Streams finished_;
@@ -84,7 +86,6 @@ class Batcher {
   std::deque<Flight> flights_;
   bool prompted_last_ = false;
   bool short_of_pages_ = false;  // A running job had to sit out the last step.
-  double paced_work_;            // What a prompt pass gets done in stall_ms_.
   Stopwatch stopwatch_;          // Since the oldest pass in flight reached the device.
   ServiceStatistics totals_;
 };
