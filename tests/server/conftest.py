@@ -33,8 +33,12 @@ class Scripted(Server):
         return gate.unlink
 
     @property
+    def jobs(self):
+        return (self.folder / "jobs.jsonl").read_text().splitlines()
+
+    @property
     def job(self):
-        return json.loads((self.folder / "job.json").read_text())
+        return json.loads(self.jobs[-1])
 
     @property
     def prompt(self):

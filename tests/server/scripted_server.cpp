@@ -1,7 +1,8 @@
 // The real server in front of a model that says what a test tells it to, with a token for each byte.
 //
 // scripted_server FOLDER reads settings.json and template.jinja there, and prints its URL. Each job follows the
-// script.json that is there when it is submitted, and is described in job.json.
+// script.json that is there when it is submitted, or its part "then" if the prompt holds its text "after".
+// It gets a line in jobs.jsonl.
 #include <fmt/base.h>
 
 #include <algorithm>
@@ -22,7 +23,6 @@ namespace {
 
 using nlohmann::json;
 
-constexpr int kContext = 20000;
 constexpr int kSlots = 3;
 constexpr int kVocabulary = 288;
 
@@ -43,9 +43,14 @@ Vocabulary byte_vocabulary(const std::string& template_path) {
 // Drafts the script in blocks, and verifies them as a scheduler would. A token that a mask forbids is skipped.
 class Performance {
  public:
-  Performance(Job job, json script, const Tokenizer& tokenizer)
-      : job_(std::move(job)), script_(std::move(script)), end_token_(tokenizer.stop_tokens().front()) {
-    for (const json& part : script_["say"]) {
+  Performance(Job job, json script, const Tokenizer& tokenizer, int context)
+      : job_(std::move(job)),
+        script_(std::move(script)),
+        end_token_(tokenizer.stop_tokens().front()),
+        context_(context) {
+    const bool later = script_.contains("after") &&
+                       tokenizer.decode(job_.prompt).find(script_["after"].get<std::string>()) != std::string::npos;
+    for (const json& part : script_[later ? "then" : "say"]) {
       for (const int32_t token :
            part.is_string() ? tokenizer.encode(part.get<std::string>()) : std::vector<int>{part}) {
         wanted_.push_back(token);
@@ -131,7 +136,7 @@ class Performance {
       if (!job_.listener->on_token({token, -0.5F}, likeliest)) return Finish::kListener;
       if (std::ranges::count(job_.stop_tokens, token) > 0) return Finish::kStopToken;
       if (progress_.generated_tokens == job_.max_tokens) return Finish::kMaxTokens;
-      if (progress_.processed_tokens + progress_.generated_tokens > kContext) return Finish::kContextFull;
+      if (progress_.processed_tokens + progress_.generated_tokens > context_) return Finish::kContextFull;
     }
     return std::nullopt;
   }
@@ -139,6 +144,7 @@ class Performance {
   Job job_;
   json script_;
   int32_t end_token_;
+  int context_;
   std::deque<int32_t> wanted_;
   JobProgress progress_;
   int64_t position_ = 0;
@@ -147,10 +153,10 @@ class Performance {
 
 class ScriptedService final : public Service {
  public:
-  ScriptedService(std::string folder, Tokenizer tokenizer)
-      : folder_(std::move(folder)), tokenizer_(std::move(tokenizer)) {}
+  ScriptedService(std::string folder, Tokenizer tokenizer, int context)
+      : folder_(std::move(folder)), tokenizer_(std::move(tokenizer)), context_(context) {}
 
-  ServiceLimits limits() const override { return {kContext, kSlots, kVocabulary, true}; }
+  ServiceLimits limits() const override { return {context_, kSlots, kVocabulary, true}; }
   ServiceStatistics statistics() const override { return {.running_jobs = running_, .accepted_by_position = {5, 2}}; }
   bool healthy() const override { return healthy_; }
 
@@ -158,15 +164,16 @@ class ScriptedService final : public Service {
     const std::lock_guard lock(mutex_);
     if (running_ == kSlots) throw QueueFull("the queue is full");
     const Sampling& sampling = job.sampling;
-    std::ofstream(folder_ + "/job.json") << json{{"prompt", job.prompt},
-                                                 {"turn_ends", job.turn_ends},
-                                                 {"use_cache", job.use_cache},
-                                                 {"temperature", sampling.temperature},
-                                                 {"top_k", sampling.top_k},
-                                                 {"repetition_penalty", sampling.repetition_penalty},
-                                                 {"repetition_from", sampling.repetition_from},
-                                                 {"seed", sampling.seed}};
-    Performance performance(std::move(job), read_json_object(folder_ + "/script.json"), tokenizer_);
+    std::ofstream(folder_ + "/jobs.jsonl", std::ios::app) << json{{"prompt", job.prompt},
+                                                                  {"turn_ends", job.turn_ends},
+                                                                  {"use_cache", job.use_cache},
+                                                                  {"temperature", sampling.temperature},
+                                                                  {"top_k", sampling.top_k},
+                                                                  {"repetition_penalty", sampling.repetition_penalty},
+                                                                  {"repetition_from", sampling.repetition_from},
+                                                                  {"seed", sampling.seed}}
+                                                          << '\n';
+    Performance performance(std::move(job), read_json_object(folder_ + "/script.json"), tokenizer_, context_);
     ++running_;
     threads_[++last_id_] = std::jthread([this, performance](const std::stop_token& stop) mutable {
       performance.run(stop, healthy_);
@@ -183,6 +190,7 @@ class ScriptedService final : public Service {
  private:
   std::string folder_;
   Tokenizer tokenizer_;
+  int context_;
   std::atomic<int> running_ = 0;
   std::atomic<bool> healthy_ = true;
   std::mutex mutex_;
@@ -209,7 +217,7 @@ void serve(const std::string& folder) {
   std::signal(SIGTERM, [](int) { terminated = true; });
   fmt::print(stderr, "listening on {}\n", server.url());
   while (is_file(folder + "/loading")) std::this_thread::sleep_for(std::chrono::milliseconds(5));
-  ScriptedService service(folder, tokenizer);
+  ScriptedService service(folder, tokenizer, settings.value("context", 20000));
   server.run(service, [] { return terminated.load(); });
 }
 
