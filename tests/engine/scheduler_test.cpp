@@ -164,7 +164,8 @@ TEST_CASE("every batch size and every remainder of a page computes correctly (F1
     std::vector<Job> remainders;
     for (int index = 0; index < kMaxDecodeRows; ++index) {
       narrowing.push_back({.prompt = text(1 + index % 5, index), .sampling = kLively, .max_tokens = 2 + index});
-      remainders.push_back({.prompt = text(kPageTokens + 1 + index, 1), .sampling = kLively, .max_tokens = 2});
+      // Greedy, since noise would decide so few tokens by itself.
+      remainders.push_back({.prompt = text(kPageTokens + 1 + index, 1), .max_tokens = 2});
     }
     EngineOptions options = subject.options({.jobs = kMaxDecodeRows, .snapshots = 1});
     std::set<int> widths;
@@ -243,6 +244,14 @@ TEST_CASE("a prompt that shares only the start of a very long one resumes at a s
   const auto service = Subject{model, Device::kCpu}.service();
   ask(*service, {.prompt = text(4400, 1), .max_tokens = 1});
   CHECK(ask(*service, {.prompt = text(4200, 1) + text(9, 2), .max_tokens = 1})->progress.cached_tokens == 4096);
+}
+
+TEST_CASE("a prompt that stopped inside a page is resumed at that page's start, where a cold run is cut (F7)") {
+  on_every_device(Variety::kFamilies, [](const Subject& subject) {
+    const auto service = subject.service();
+    ask(*service, {.prompt = text(270, 1), .max_tokens = 0});
+    CHECK(ask(*service, {.prompt = text(300, 1), .max_tokens = 1})->progress.cached_tokens == 256);
+  });
 }
 
 TEST_CASE("the defaults fit whatever memory there is, and what is asked for is kept (F20)") {

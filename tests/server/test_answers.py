@@ -150,8 +150,8 @@ def test_every_chunk_is_valid_utf8(hear):
 
 
 def test_stop_strings_apply_to_the_answer_only(hear):
-    answer = hear("an END here</think>one END two", stop=["END"])
-    assert (answer.reasoning, answer.text) == ("an END here", "one ")
+    answer = hear("an END! here</think>one END two", stop=["END", "!"])  # The second comes whole, in one token.
+    assert (answer.reasoning, answer.text) == ("an END! here", "one ")
 
 
 def test_output_ends_at_the_earliest_stop_inside_a_block(hear):
@@ -163,6 +163,8 @@ def test_output_ends_at_the_earliest_stop_inside_a_block(hear):
 def test_held_back_text_stays_where_it_was_written(hear):
     answer = hear("so EN </thi", "x <tool</think>D and <tool_ca EN", stop=["END"])
     assert (answer.reasoning, answer.text) == ("so EN </thix <tool", "D and <tool_ca EN")
+    answer = hear("so </thi", "nk>Yes")  # The tag, a byte at a time.
+    assert (answer.reasoning, answer.text) == ("so", "Yes")
     drafted = "I might say " + call(path="a")
     answer = hear(drafted + "\n</think>No.")
     assert (answer.reasoning, answer.text, answer.calls) == (drafted, "No.", [])
