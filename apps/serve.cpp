@@ -75,6 +75,7 @@ void serve(ServeFlags& flags) {
   fmt::print(stderr, "listening on {}\n", server.url());
   const std::unique_ptr<Service> service = make_scheduler(start_engine(*model, flags.engine), flags.scheduler);
   catch_stop_signals();
+  std::signal(SIGCHLD, SIG_DFL);  // If a supervisor ignores it, the verdicts of grammars' trials are lost.
   fmt::print(stderr, "ready; the chat page is at {}/\n", server.url());
   server.run(*service, [] { return stop_requested.load(); });
 }

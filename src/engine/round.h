@@ -29,7 +29,6 @@ struct DraftStatistics {
   void add(int verified_drafts, int accepted_drafts);
   int drafted_tokens() const;
   int accepted_tokens() const;
-  double tokens_per_round() const { return rounds > 0 ? 1 + static_cast<double>(accepted_tokens()) / rounds : 0; }
 };
 
 // One answer in the making, from round to round. What a drafter knows of the text is in the sequence's slot and pages;
