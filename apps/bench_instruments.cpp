@@ -195,6 +195,7 @@ void add_ops(CLI::App& bench) {
       ->check(CLI::Range(1, kMostPasses))
       ->capture_default_str();
   command.add_flag("--all-routes", flags->sweep.all_routes, "Time every route at every width that it can serve");
+  command.add_flag("--null-arm", flags->sweep.null_arm, "Time the chosen route twice, to show the noise");
   command.add_option("--svg", flags->svg, "Write a plot to this file");
   command.add_flag("--json", flags->json, "Print the results and their provenance as JSON");
   command.add_flag("--shared-gpu", flags->shared_gpu, "Measure although another process holds the GPU");

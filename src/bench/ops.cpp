@@ -158,8 +158,10 @@ std::vector<Job> plan_jobs(const OpSweep& sweep, const Repeated& repeated,
   const auto chooser = std::make_shared<Timer>(sweep, repeated, backend);
   std::vector<Job> jobs;
   std::vector<std::string_view> chosen;
+  const auto twin = sweep.null_arm ? std::make_shared<Timer>(sweep, repeated, backend) : nullptr;
   for (const int rows : sweep.widths) {
     jobs.push_back({chooser, rows});
+    if (twin) jobs.push_back({twin, rows});
     chosen.push_back(backend->route(repeated.op(), sweep.kind, rows).name);
   }
   for (const Route& route : backend->routes()) {

@@ -19,6 +19,7 @@ struct OpSweep {
   std::vector<int> widths;  // Ascending.
   int rounds = 9;
   bool all_routes = false;  // Time every route that can serve at every width, not only beside a threshold.
+  bool null_arm = false;    // Time the chosen route twice, with weights of its own, to show the noise.
   BackendOptions options;
 };
 
