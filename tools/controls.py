@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -172,8 +173,11 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="by default the CPU, and the GPU if there is one")
     parser.add_argument("--fault", action="append", choices=[control.fault for control in CONTROLS])
     parser.add_argument("--quick", action="store_true", help="use the quick subset of the cases")
+    parser.add_argument("--jobs", type=int, default=1, help="faults to run at once")
+    parser.add_argument("filters", nargs="*", help="only the cases whose names contain one of these")
     options = parser.parse_args()
-    subset = ["--quick"] if options.quick else []
+    subset = options.filters + (["--quick"] if options.quick else [])
+    faults = options.fault or [control.fault for control in CONTROLS]
     usage = subprocess.run([options.program, "selftest", "--help"], capture_output=True, text=True, check=True).stdout
     if "--fault" not in usage:
         sys.exit(f"{options.program} has no faults to inject; `make controls` builds one that has")
@@ -187,14 +191,15 @@ def main() -> None:
     for device in devices:
         cases = [case for case in clean if case["device"] == device]
         held.append(report(device, "without a fault", cases, set(), ""))
-        for control in CONTROLS:
-            if device not in control.must_fail or (options.fault and control.fault not in options.fault):
-                continue
-            expected = {case["name"] for case in cases if "uses" in case and control.must_fail[device](case)}
-            if not expected:
-                sys.exit(f"no {device} case reaches {control.fault}")
-            results = selftest(options.program, *subset, "--device", device, "--fault", control.fault)
-            held.append(report(device, control.fault, results, expected, control.check))
+        chosen = [each for each in CONTROLS if device in each.must_fail and each.fault in faults]
+        with ThreadPoolExecutor(options.jobs) as pool:
+            flags = [*subset, "--device", device, "--fault"]
+            runs = [pool.submit(selftest, options.program, *flags, control.fault) for control in chosen]
+            for control, run in zip(chosen, runs, strict=True):
+                expected = {case["name"] for case in cases if "uses" in case and control.must_fail[device](case)}
+                if not expected:
+                    sys.exit(f"no {device} case reaches {control.fault}")
+                held.append(report(device, control.fault, run.result(), expected, control.check))
     print(f"controls: {held.count(True)} passed, {held.count(False)} failed")
     sys.exit(0 if all(held) else 1)
 

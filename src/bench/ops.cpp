@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <random>
 
 #include "bench/census.h"
 #include "bench/statistics.h"
@@ -225,11 +226,14 @@ OpSeries sweep_op(const OpSweep& sweep, const selftest::BackendFactory& make, co
   OpSeries series{fmt::format("{} {}", describe(repeated.op()), selftest::kind_name(sweep.kind)), wanted < 2 * copies};
   if (!is_matrix(sweep)) series.name += fmt::format(" at depth {}", sweep.depth);
 
-  // Every round visits every job, so that drift meets them all alike. Round 0 only warms up.
+  // Every round visits every job, in a new order, so that drift and a hot predecessor meet them all alike. Round 0
+  // only warms up.
   if (progress) progress(series.name, 0, sweep.rounds);
   std::vector<Job> jobs = plan_jobs(sweep, repeated, backend, make);
+  std::vector<std::reference_wrapper<Job>> order(jobs.begin(), jobs.end());
   for (int round = 0; round <= sweep.rounds; ++round) {
-    for (Job& job : jobs) {
+    std::ranges::shuffle(order, std::mt19937(round));
+    for (Job& job : order) {
       const double ms = job.timer->time(job.rows);
       if (round > 0) job.ms.push_back(ms);
       job.route = job.timer->route();

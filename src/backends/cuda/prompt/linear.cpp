@@ -138,7 +138,7 @@ void PromptLinear::add(const Product::Segment& segment, float float4_divisor, Li
 }
 
 Operand PromptLinear::operand_shape(int rows) const {
-  const int chunks = injected("grid_rounded_down") ? std::max(1, rows / kChunkTokens) : ceil_div(rows, kChunkTokens);
+  const int chunks = ceil_div(rows, kChunkTokens);
   return {.arithmetic = arithmetic_,
           .rows = rows,
           .chunks = chunks,
@@ -195,6 +195,7 @@ int64_t PromptLinear::scratch_bytes(int fewest_rows, int most_rows) const {
 }
 
 void PromptLinear::run(const Rows& in, const Rows& out, int rows, uint8_t* scratch, cudaStream_t stream) const {
+  if (injected("grid_rounded_down") && rows > kChunkTokens) rows -= rows % kChunkTokens;
   for (int first = 0; first < rows; first += kSlabRows) {
     run_slab(in.from_row(first), out.from_row(first), std::min(kSlabRows, rows - first), scratch, stream);
   }

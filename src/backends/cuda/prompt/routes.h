@@ -20,7 +20,7 @@ std::span<const Route> prompt_routes();
 const Route& route_of(LinearMethod method);
 
 // Beyond this, decoding each weight once pays for writing it out; from `bench ops --all-routes` on an H100.
-constexpr int kMostFusedRows = 1152;
+constexpr int kMostFusedRows = 960;
 bool is_wide(int rows);
 
 // Pure functions. The width only decides whether int8 is expanded, so a row's bits do not depend on it.
