@@ -1,8 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <vector>
+
+#include "ops/backend.h"
 
 namespace nibble {
 
@@ -11,9 +12,12 @@ class Gram {
  public:
   virtual ~Gram() = default;
 
-  virtual void add(std::span<const float> rows) = 0;
+  // The leading rows of a visible tensor, on the device that this object was made for.
+  virtual void add(Executor& executor, Tensor tensor, int rows) = 0;
   // The lower triangle of the sum, row after row.
   virtual std::vector<float> triangle() const = 0;
+  // Each column's largest magnitude.
+  virtual std::vector<float> largest() const = 0;
 };
 
 // Where a row of such a triangle starts.

@@ -59,7 +59,7 @@ Program BlockRunner::record(const Checkpoint& weights, const ModelConfig& config
   }
   model.layer(block, stream_);
 
-  const auto observe = [&](Tensor in, const std::optional<Norm>& norm) {
+  const auto expose = [&](Tensor in, const std::optional<Norm>& norm) {
     const Tensor tensor = norm ? model.tensor(in.cols) : in;
     if (norm) model.emit(Normalize{in, *norm, tensor});
     program.tensors[tensor.id].visible = true;
@@ -67,13 +67,13 @@ Program BlockRunner::record(const Checkpoint& weights, const ModelConfig& config
   };
   for (Op& op : std::exchange(program.ops, {})) {
     if (const auto* linear = std::get_if<Linear>(&op)) {
-      Input& input = inputs_.emplace_back(Input{.tensor = observe(linear->in, linear->norm)});
+      Input& input = inputs_.emplace_back(Input{.tensor = expose(linear->in, linear->norm)});
       for (const SharedWeight& segment : linear->segments) input.matrices.push_back(segment->name);
     }
     model.emit(std::move(op));
   }
   if (block == config.layers - 1) {
-    inputs_.push_back({{head_name(config)}, observe(stream_, model.norm("output_norm.weight"))});
+    inputs_.push_back({{head_name(config)}, expose(stream_, model.norm("output_norm.weight"))});
   }
   return program;
 }

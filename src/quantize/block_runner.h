@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/gram.h"
 #include "quantize/calibration.h"
 
 namespace nibble {
@@ -34,8 +35,8 @@ class BlockRunner {
   void run(std::span<float> stream, std::span<const int32_t> tokens = {});
   // Any number of windows.
   void run_all(std::span<float> stream);
-  // Of the batch that ran last.
-  std::vector<float> read(const Input& input) { return executor_->read(input.tensor, rows_); }
+  // Adds the batch that ran last.
+  void observe(const Input& input, Gram& gram) { gram.add(*executor_, input.tensor, rows_); }
 
  private:
   Program record(const Checkpoint& weights, const ModelConfig& config, int block);

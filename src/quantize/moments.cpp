@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 
 #include "backends/cuda/gram.h"
 #include "core/config.h"
 #include "core/error.h"
-#include "core/parallel.h"
 #include "quantize/block_runner.h"
 #include "quantize/products.h"
 
@@ -17,45 +17,12 @@ constexpr const char* kStream = "stream";  // The piece that holds the residual 
 
 std::string piece(int block) { return "moments-" + std::to_string(block); }
 
-class Accumulator {
- public:
-  Accumulator([[maybe_unused]] bool on_gpu, int cols, [[maybe_unused]] int max_rows) : largest_(cols) {
+std::unique_ptr<Gram> make_gram([[maybe_unused]] const Calibration& calibration, int cols) {
 #if NIBBLE_CUDA
-    if (on_gpu) gram_ = make_cuda_gram(cols, max_rows);
+  if (calibration.on_gpu()) return make_cuda_gram(cols);
 #endif
-    if (!gram_) gram_ = make_cpu_gram(cols);
-  }
-
-  void add(std::span<const float> rows) {
-    constexpr int kTaskCols = 1024;
-    gram_->add(rows);
-    parallel_for(std::ssize(largest_), kTaskCols, [&](int64_t begin, int64_t end) {
-      float* largest = largest_.data();
-      for (const float* row = rows.data(); row < rows.data() + rows.size(); row += largest_.size()) {
-#pragma omp simd
-        for (int64_t col = begin; col < end; ++col) {
-          const float magnitude = std::abs(row[col]);
-          largest[col] = magnitude > largest[col] ? magnitude : largest[col];
-        }
-      }
-    });
-  }
-
-  // The tensors refer to this object.
-  void finish(const std::vector<std::string>& matrices, int64_t rows, Checkpoint& out) {
-    products_ = gram_->triangle();
-    gram_.reset();
-    for (float& product : products_) product /= static_cast<float>(rows);
-    out.metadata.set(matrices.front(), matrices);
-    out.tensors.push_back(borrowed(matrices.front() + ".products", products_));
-    out.tensors.push_back(borrowed(matrices.front() + ".largest", largest_));
-  }
-
- private:
-  std::unique_ptr<Gram> gram_;
-  std::vector<float> largest_;
-  std::vector<float> products_;
-};
+  return make_cpu_gram(cols);
+}
 
 // Takes the stream through one block. `report` is told how many of its rows are done.
 void record_block(const Calibration& calibration, int block, std::span<float> stream,
@@ -65,9 +32,9 @@ void record_block(const Calibration& calibration, int block, std::span<float> st
   BlockRunner runner(calibration.backend, calibration.config, runnable_block(calibration, block), block,
                      calibration.text.length);
   const std::vector<BlockRunner::Input>& inputs = runner.inputs();
-  std::vector<Accumulator> sums;
-  sums.reserve(inputs.size());
-  for (const auto& input : inputs) sums.emplace_back(calibration.on_gpu(), input.tensor.cols, runner.batch_rows());
+  std::vector<std::unique_ptr<Gram>> grams(inputs.size());
+  for (size_t index = 0; index < inputs.size(); ++index)
+    grams[index] = make_gram(calibration, inputs[index].tensor.cols);
 
   for (int64_t first = 0, rows = 0; first < std::ssize(tokens); first += rows) {
     rows = std::min<int64_t>(runner.batch_rows(), std::ssize(tokens) - first);
@@ -76,13 +43,20 @@ void record_block(const Calibration& calibration, int block, std::span<float> st
     if (!std::ranges::all_of(batch, [](float value) { return std::isfinite(value); })) {
       throw InvalidInput("block {} gives values that are not finite; the source is damaged", block);
     }
-    for (size_t index = 0; index < inputs.size(); ++index) sums[index].add(runner.read(inputs[index]));
+    for (size_t index = 0; index < inputs.size(); ++index) runner.observe(inputs[index], *grams[index]);
     report(first + rows);
   }
 
   Checkpoint moments;
+  std::deque<std::vector<float>> values;
   for (size_t index = 0; index < inputs.size(); ++index) {
-    sums[index].finish(inputs[index].matrices, std::ssize(tokens), moments);
+    const std::string& name = inputs[index].matrices.front();
+    const std::unique_ptr<Gram> gram = std::move(grams[index]);
+    std::vector<float>& products = values.emplace_back(gram->triangle());
+    for (float& product : products) product /= static_cast<float>(tokens.size());
+    moments.metadata.set(name, inputs[index].matrices);
+    moments.tensors.push_back(borrowed(name + ".products", products));
+    moments.tensors.push_back(borrowed(name + ".largest", values.emplace_back(gram->largest())));
   }
   calibration.work.write(piece(block), moments);
 }

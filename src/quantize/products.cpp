@@ -163,10 +163,11 @@ HWY_EXPORT(add_square);
 
 class CpuGram final : public Gram {
  public:
-  explicit CpuGram(int cols) : cols_(cols), sides_(ceil_div(cols, kSquare)), squares_(triangle_row(sides_)) {}
+  explicit CpuGram(int cols)
+      : cols_(cols), sides_(ceil_div(cols, kSquare)), squares_(triangle_row(sides_)), largest_(cols) {}
 
-  void add(std::span<const float> values) override {
-    const int64_t rows = std::ssize(values) / cols_;
+  void add(Executor& executor, Tensor tensor, int rows) override {
+    const std::vector<float> values = executor.read(tensor, rows);
     const int64_t across = sides_ * kSquareBands;
     bands_.resize(ceil_div(rows, kBandRows) * across);
     parallel_for(std::ssize(bands_), kSquareBands, [&](int64_t begin, int64_t end) {
@@ -177,6 +178,11 @@ class CpuGram final : public Gram {
         ({values.data() + row * cols_ + col, cols_}, rows - row, cols_ - col, bands_[index]);
       }
     });
+    for (int64_t first = 0; first < std::ssize(bands_); first += across) {
+      for (int64_t col = 0; col < cols_; ++col) {
+        largest_[col] = std::max(largest_[col], 127 * bands_[first + col / kBandCols].scales[col % kBandCols]);
+      }
+    }
     parallel_for(sides_ * sides_, 1, [&](int64_t index, int64_t /*end*/) {
       const int64_t down = index / sides_;
       const int64_t side = index % sides_;
@@ -200,12 +206,15 @@ class CpuGram final : public Gram {
     return lower;
   }
 
+  std::vector<float> largest() const override { return largest_; }
+
  private:
   static constexpr int64_t kSquareBands = kSquare / kBandCols;
 
   int64_t cols_;
   int64_t sides_;
   std::vector<Square> squares_;  // Those of the lower triangle.
+  std::vector<float> largest_;
   std::vector<Band> bands_;
 };
 

@@ -4,6 +4,9 @@
 #include <cmath>
 #include <random>
 
+#include "backends/cuda/gram.h"
+#include "core/config.h"
+#include "engine/device.h"
 #include "formats/encode.h"
 #include "quantize/allocation.h"
 #include "quantize/output_metric.h"
@@ -63,12 +66,19 @@ double cost_under(const ErrorMetric& metric, const std::vector<float>& errors) {
   return sum;
 }
 
-TEST_CASE("the CPU's Gram matrix matches float64 at awkward sizes, over several batches") {
+void check_gram(Device device, std::unique_ptr<Gram> (*make_gram)(int)) {
   for (const auto& [rows, cols] : {std::pair(2, 1), {514, 17}, {1030, 300}}) {
+    Program program;
+    const Tensor tensor = program.tensor(cols, /*visible=*/true);
+    program.ops.emplace_back(Tap{tensor, program.tensor(cols, /*visible=*/true)});
+    const auto executor = make_backend(device, {})->load(program, {.pages = 1, .context = 1, .prompt_rows = rows});
     const std::vector<float> values = activations(rows, cols);
-    const auto gram = make_cpu_gram(cols);
-    gram->add(std::span(values).first(cols));
-    gram->add(std::span(values).subspan(cols));
+    const auto gram = make_gram(cols);
+    for (const std::span<const float> batch : {std::span(values).first(cols), std::span(values).subspan(cols)}) {
+      executor->write(tensor, batch);
+      gram->add(*executor, tensor, std::ssize(batch) / cols);
+    }
+
     const std::vector<float> found = gram->triangle();
     const std::vector<float> exact = exact_products(values, cols);
     REQUIRE(found.size() == exact.size());
@@ -80,8 +90,19 @@ TEST_CASE("the CPU's Gram matrix matches float64 at awkward sizes, over several 
       }
     }
     CHECK(worst < 0.003);
+    float largest = 0;
+    for (size_t i = cols - 1; i < values.size(); i += cols) largest = std::max(largest, std::abs(values[i]));
+    CHECK(gram->largest().back() == doctest::Approx(largest));
   }
 }
+
+TEST_CASE("the CPU's Gram matrix matches float64 at awkward sizes, over several batches") {
+  check_gram(Device::kCpu, make_cpu_gram);
+}
+
+#if NIBBLE_CUDA
+TEST_CASE("so does the GPU's" * doctest::skip(!has_gpu())) { check_gram(Device::kCuda, make_cuda_gram); }
+#endif
 
 TEST_CASE("the output metric is the damped quadratic form, also with dead channels and after rescaling") {
   constexpr int kCols = 704;

@@ -182,6 +182,11 @@ class CudaExecutor final : public Executor {
     return values;
   }
 
+  TensorView settled_view(Tensor tensor) const {
+    check(cudaStreamSynchronize(stream_));
+    return layout_.resources.tensor(tensor);
+  }
+
   void copy_slot(int from, int to) override { slots_.copy(from, to, stream_); }
   void copy_page(int from, int to) override { pages_.copy(from, to, stream_); }
 
@@ -289,6 +294,10 @@ MemoryPlan plan_executor(const Program& program, const Limits& limits, const Bac
 std::unique_ptr<Executor> make_executor(const Program& program, const Limits& limits, const BackendOptions& options,
                                         const Card& card, const Progress& progress) {
   return std::make_unique<CudaExecutor>(program, limits, options, card, progress);
+}
+
+TensorView settled_view(Executor& executor, Tensor tensor) {
+  return dynamic_cast<CudaExecutor&>(executor).settled_view(tensor);
 }
 
 }  // namespace nibble::cuda

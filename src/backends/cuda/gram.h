@@ -6,7 +6,7 @@
 
 namespace nibble {
 
-// In float32, for at most `max_rows` rows at a time.
-std::unique_ptr<Gram> make_cuda_gram(int cols, int max_rows);
+// In float32. The rows never leave the card.
+std::unique_ptr<Gram> make_cuda_gram(int cols);
 
 }  // namespace nibble
