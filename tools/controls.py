@@ -95,7 +95,7 @@ def asks_for_int8_on_a_wide_grid(case: Json) -> bool:
 
 
 def gate_and_up_differ_in_denominator(use: Json) -> bool:
-    if use["route"] != "linear.int8_optimal" or use["epilogue"] != "swiglu":
+    if "int8" not in use["route"] or use["route"] == "linear.int8_127" or use["epilogue"] != "swiglu":
         return False
     gate, up = use["matrices"]
     denominators = OPTIMAL_DENOMINATORS.get(gate["format"])

@@ -86,7 +86,7 @@ def in_bfloat16(matrix: Matrix) -> Product:
     return lambda x: bfloat16(x) @ weights.T
 
 
-def in_int8(matrix: Matrix, denominators: range = range(127, 128)) -> Product:
+def in_int8(matrix: Matrix, denominators: range = range(127, 0, -1)) -> Product:
     weights, levels = matrix.weights, matrix.levels
     if levels is not None:
         if levels.abs().min() * 127 < 1:
@@ -131,7 +131,7 @@ POLICIES: dict[str, dict[str, Callable[[Matrix], Product]]] = {
         "the weights alone": exact,
         "16": in_bfloat16,
         "8": in_int8,
-        "8, optimal denominators": lambda matrix: in_int8(matrix, range(127, 0, -1)),
+        "8, denominator 127": lambda matrix: in_int8(matrix, range(127, 128)),
     },
     "nvfp4": {"the weights alone": exact, "8": in_int8, "4": in_w4a4},
 }

@@ -45,8 +45,8 @@ constexpr ExpectedRoute kTable[] = {
     {"cuda", "linear.stream32", kDecode, 17, 32},
     {"cuda", "linear.stream64", kDecode, 33, kAnyWidth},
     {"cuda", "linear.bf16", kPrompt, 1, kAnyWidth, keeps_16_bits},
-    {"cuda", "linear.int8", kPrompt, 1, 960, takes_8_bits},
-    {"cuda", "linear.int8_expanded", kPrompt, 961, kAnyWidth, takes_8_bits},
+    {"cuda", "linear.int8", kPrompt, 1, 896, takes_8_bits},
+    {"cuda", "linear.int8_expanded", kPrompt, 897, kAnyWidth, takes_8_bits},
     {"cuda", "linear.bf16", kPrompt, 1, kAnyWidth, nullptr, "a16"},
 };
 

@@ -110,7 +110,7 @@ PromptLinear::PromptLinear(const Resources& resources, int op, Arena& arena)
   if (gated && (method_ == LinearMethod::kInt8Unfused || divisors[0] != divisors[1] || unlike))
     unfused_cols_ = linear.out.cols;
 
-  const auto denominator = method_ == LinearMethod::kInt8Optimal ? Denominator::kOptimal : Denominator::kFull;
+  const auto denominator = method_ == LinearMethod::kInt8Full ? Denominator::kFull : Denominator::kOptimal;
   int first_row = 0;
   for (int index = 0; index < std::ssize(linear.segments); ++index) {
     const Weight& weight = *linear.segments[index];

@@ -17,7 +17,7 @@ constexpr std::array kRoutes = {
     Route{"linear", "linear.int8", kInt8Rows, kInt8},
     Route{"linear", "linear.int8_expanded", kInt8Rows, kInt8},
     Route{"linear", "linear.w4a4", kBfloat16, kFloat4},
-    Route{"linear", "linear.int8_optimal", kInt8Rows, kInt8},
+    Route{"linear", "linear.int8_127", kInt8Rows, kInt8},
     Route{"linear", "linear.int8_unfused", kInt8Rows, kInt8},
     Route{"embed", "embed.prompt", kBfloat16, kFloat32},
     Route{"attention", "attention.flash", kFloat16, kBfloat16},
@@ -40,7 +40,7 @@ bool can_serve(LinearMethod method, const Linear& op, const Card& card) {
   switch (method) {
     case LinearMethod::kBf16: return true;
     case LinearMethod::kW4A4: return any([](const SharedWeight& weight) { return float4_divisor(*weight) != 0; });
-    case LinearMethod::kInt8Optimal:
+    case LinearMethod::kInt8Full:
       if (!any([](const SharedWeight& weight) { return has_grid(weight->format); })) return false;
       break;
     case LinearMethod::kInt8Unfused:

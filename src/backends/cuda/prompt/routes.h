@@ -12,7 +12,7 @@ enum class LinearMethod {
   kInt8Expanded,  // Writes the integers to memory first, and gives the same bits.
   kW4A4,          // For the NVFP4 segments that have an input scale; any others run in bfloat16.
   // Variants of kInt8, taken only when forced: the arms that it is measured against.
-  kInt8Optimal,  // With each grid's optimal denominator.
+  kInt8Full,  // With the denominator 127 for every grid.
   kInt8Unfused,
 };
 
@@ -20,7 +20,7 @@ std::span<const Route> prompt_routes();
 const Route& route_of(LinearMethod method);
 
 // Beyond this, decoding each weight once pays for writing it out; from `bench ops --all-routes` on an H100.
-constexpr int kMostFusedRows = 960;
+constexpr int kMostFusedRows = 896;
 bool is_wide(int rows);
 
 // Pure functions. The width only decides whether int8 is expanded, so a row's bits do not depend on it.
