@@ -2,6 +2,8 @@
 
 Starts the servers that it needs on loopback, one after another, and prints a row for each figure. Answers are sampled
 at temperature 1, so that a model with random weights accepts next to no drafts. Needs only Python and the program.
+
+A GPU at its power limit changes its clock by a quarter, about once a second. Rates over less time than that say little.
 """
 
 from __future__ import annotations
@@ -105,8 +107,8 @@ class Measurement:
         return [self.options.program, name, self.options.model, *shlex.split(self.options.flags), *map(str, flags)]
 
     def bench(self, test: str, *flags: object) -> float:
-        """Steps or rounds a second, at the depth that a stream has on average."""
-        depth = self.options.prompt + self.options.tokens // 2
+        """Steps or rounds a second, from the depth at which a stream begins."""
+        depth = self.options.prompt
         sampling = [
             "--temperature",
             SAMPLING["temperature"],
@@ -143,7 +145,7 @@ class Measurement:
                 process.kill()
 
     def alone(self, client: Client) -> Answer:
-        return client.stream("/completion", client.completion(self.options.prompt, self.options.tokens))
+        return client.stream("/completion", client.completion(self.options.prompt, self.options.alone))
 
     def streams(self, client: Client, label: str) -> None:
         """Counts the tokens between the last stream's start and the first one's end."""
@@ -203,17 +205,15 @@ class Measurement:
             )
 
     def schemas(self, client: Client, label: str) -> None:
-        """Against the mean of a free answer before and one after, which cancels a drift of the clocks."""
-        body = client.completion(self.options.prompt, self.options.tokens)
-        before = client.stream("/completion", body).rate()
-        bound = {name: client.stream("/completion", body | {"json_schema": each}) for name, each in SCHEMAS.items()}
-        free = (before + client.stream("/completion", body).rate()) / 2
-        for name, answer in bound.items():
-            accepted = answer.timings.get("draft_n_accepted", 0)
+        body = client.completion(self.options.prompt, self.options.alone)
+        client.stream("/completion", body | {"n_predict": 1})  # All three then find the prompt cached.
+        free = client.stream("/completion", body).rate()
+        for name, schema in SCHEMAS.items():
+            bound = client.stream("/completion", body | {"json_schema": schema})
             report(
                 f"schema of {name}, {label}",
-                f"{1 - answer.rate() / free:.1%} slower over {answer.timings['predicted_n']} tokens; "
-                f"{accepted} of {answer.timings.get('draft_n', 0)} drafts accepted",
+                f"{1 - bound.rate() / free:.1%} slower over {bound.timings['predicted_n']} tokens; "
+                f"{bound.timings.get('draft_n_accepted', 0)} of {bound.timings.get('draft_n', 0)} drafts accepted",
             )
 
     def single(self, client: Client, label: str, bench_rate: float) -> None:
@@ -222,7 +222,7 @@ class Measurement:
 
     def run(self) -> None:
         parts, drafter = self.options.parts, self.options.draft
-        bench_rate = self.bench("decode", "--decode", self.options.tokens)
+        bench_rate = self.bench("decode", "--decode", self.options.alone)
         for part, draft in (("plain", "none"), ("ngram", "ngram"), ("default", "auto"), ("drafter", drafter)):
             if part not in parts or not draft:
                 continue
@@ -235,7 +235,7 @@ class Measurement:
                 self.streams(client, part)
         if "rounds" in parts and drafter:
             fixed = ["--draft", drafter, "--draft-block-size", self.options.block_size, "--draft-fixed"]
-            bench_rate = self.bench("round", "--repetitions", 30, *fixed)
+            bench_rate = self.bench("round", "--repetitions", 100, *fixed)
             with self.serve(*fixed) as client:
                 answer = self.alone(client)
             rate = (answer.timings["predicted_n"] - 1 - answer.timings["draft_n_accepted"]) / answer.seconds()
@@ -262,7 +262,8 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="each starts a server")
     parser.add_argument("--prompt", type=int, default=1000, help="tokens in each stream's prompt")
     parser.add_argument("--tokens", type=int, default=128, help="in each stream's answer")
-    parser.add_argument("--streams", type=int, nargs="+", default=[8, 32], help="how many run at once")
+    parser.add_argument("--alone", type=int, default=384, help="tokens in an answer that runs alone")
+    parser.add_argument("--streams", type=int, nargs="*", default=[8, 32], help="how many run at once")
     parser.add_argument("--cached", type=int, default=25000, help="tokens before a follow-up, and in the long prompt")
     parser.add_argument("--flags", default="", help="for both `bench` and `serve`")
     parser.add_argument("--serve-flags", default="", help="for `serve` alone")
