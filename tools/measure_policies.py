@@ -1,7 +1,7 @@
 """The KL divergence that each of the GPU's activation policies adds on a llama model, computed on the CPU.
 
-The matrix products repeat the kernels' roundings step by step; everything else is float32 in `transformers`. The model
-passes through memory one layer at a time.
+The matrix products round their operands as the kernels do, but for the 16-bit rounding of a group's scale. Everything
+else is float32 in `transformers`. The model passes through memory one layer at a time.
 """
 
 import argparse
@@ -89,18 +89,16 @@ def in_bfloat16(matrix: Matrix) -> Product:
 def in_int8(matrix: Matrix, denominators: range = range(127, 0, -1)) -> Product:
     weights, levels = matrix.weights, matrix.levels
     if levels is not None:
-        if levels.abs().min() * 127 < 1:
-            return in_bfloat16(matrix)
         rounded = min(((levels * n).round() / n for n in denominators), key=lambda each: float((each - levels).norm()))
         weights = weights * (rounded / levels)[matrix.codes]
-    inverses = 126.5 / turn(weights).abs().amax(dim=1, keepdim=True)
+    inverses = 126.5 / turn(weights).abs().amax(dim=1, keepdim=True).clamp(min=2**-70)
     inverses = (inverses.view(torch.int32) & -65536).view(torch.float32)
     narrow = torch.bfloat16 if levels is None else torch.float16
     integers = turn((weights * inverses - WEIGHT_OFFSET).to(narrow).float()).round()
 
     def product(x: Tensor) -> Tensor:
         cols = x.shape[-1]
-        unit = x.norm(dim=-1, keepdim=True) * (RUN * cols) ** 0.5 * 2**-24 / 0.9
+        unit = (x.norm(dim=-1, keepdim=True) * (RUN * cols) ** 0.5 * 2**-24 / 0.9).clamp(min=2**-70)
         groups = [part / unit for part in turn(x).split(GROUP, dim=-1)]
         multipliers = [(part.abs().amax(dim=-1, keepdim=True) / 127).ceil().int() | 1 for part in groups]
         turned = torch.cat([(part / m).round() * m for part, m in zip(groups, multipliers, strict=True)], dim=-1)

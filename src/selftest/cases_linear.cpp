@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
+#include "formats/ggml.h"
+#include "formats/gqh.h"
 #include "selftest/cases.h"
 #include "selftest/ingredients.h"
 
@@ -95,6 +98,21 @@ void add_format_cases(const Scale& scale, const FormatInfo& format, RowKind kind
   }
 }
 
+// A row of zeros, and one whose largest turned value rounds past 127 steps unless its step allows for every rounding.
+void plant_q8_0_extremes(uint8_t* rows, int64_t row_bytes) {
+  std::fill_n(rows, 2 * row_bytes, 0);
+  const Q8_0::Block block{Half::from(1.5F), {0, -123, -123, 0, 0, -123, -14, -123, 0, -123, -14, 0, -123}};
+  std::memcpy(rows + row_bytes, &block, sizeof block);
+}
+
+// A row of zeros, and one of small blocks beside the largest d, whose factors are all zero.
+void plant_gqh4_extremes(uint8_t* rows, int64_t row_bytes) {
+  std::fill_n(rows, row_bytes + sizeof(Gqh4::Block), 0);
+  for (int64_t first = 0; first < row_bytes; first += sizeof(Gqh4::Block)) {
+    rows[row_bytes + first] = E4m3::from(first == 0 ? 448 : 0x1p-8F).bits;
+  }
+}
+
 // The widest grids have levels that 8-bit integers round to zero, and tiny scales vanish in float16.
 void add_range_cases(RowKind kind, std::vector<Case>& cases) {
   const auto add = [&](std::string_view probe, const Segment& segment) {
@@ -108,6 +126,9 @@ void add_range_cases(RowKind kind, std::vector<Case>& cases) {
   // Block scales at both ends of float16.
   add("tiny", {kIq3S, 8, 0, 1e-3F});
   add("huge", {kIq3S, 8, 0, 1e8F});
+  add("tiny-narrow-grid", {kGqh4, 8, 3, 1.3e-5F});
+  add("extremes", {.format = kQ8_0, .rows = 8, .edit = plant_q8_0_extremes});
+  add("extremes", {.format = kGqh4, .rows = 8, .edit = plant_gqh4_extremes});
   for (const Format format : {kNvfp4, kFp8}) add("other-scales", {.format = format, .rows = 40, .other_scales = true});
 }
 

@@ -35,6 +35,11 @@ SharedWeight random_weight(const Segment& segment, int cols, uint64_t seed) {
   const auto generate = [=] {
     const float rms = segment.gain / std::sqrt(static_cast<float>(cols));
     Matrix matrix = random_matrix(segment.format, segment.rows, cols, rms, seed, segment.grid);
+    if (segment.edit) {
+      std::vector<uint8_t> bytes(matrix.row(0), matrix.row(matrix.rows));
+      segment.edit(bytes.data(), matrix.row_bytes());
+      matrix.data = share(std::move(bytes));
+    }
     matrix.header.input_scale = segment.input_scale;
     if (segment.other_scales && segment.format == Format::kNvfp4) {
       const float input_divisor = segment.input_scale == 0 ? 0 : 1 / segment.input_scale;

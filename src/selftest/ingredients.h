@@ -21,6 +21,7 @@ struct Segment {
   float gain = 1;             // Of the product with an input whose root mean square is 1.
   bool other_scales = false;  // NVFP4 with a divisor, or FP8 with a scale for each row.
   float input_scale = 0;      // NVFP4's, as a multiplier.
+  void (*edit)(uint8_t* first_row, int64_t row_bytes) = nullptr;  // Plants what chance would not.
 };
 
 SharedWeight random_weight(const Segment& segment, int cols, uint64_t seed);

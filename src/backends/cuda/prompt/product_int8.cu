@@ -55,7 +55,7 @@ class Int8Worker {
   }
 
   __device__ __forceinline__ void decode(const auto& tile, const PairTable& table, Fragments& fragments) const {
-    Int8Decoder(inverses_, true).decode(tile, table, fragments);
+    Int8Decoder(inverses_).decode(tile, table, fragments);
   }
 
   template <int kChunks>

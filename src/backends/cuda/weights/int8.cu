@@ -23,8 +23,7 @@ int optimal_denominator(const std::vector<double>& levels) {
 }
 
 // The largest turned magnitude in each of a lane's two rows, in steps.
-__device__ float2 row_peaks(const PackedMatrix& matrix, const PairTable& table, Pair inverses) {
-  const Int8Decoder decoder(inverses, false);
+__device__ float2 row_peaks(const PackedMatrix& matrix, const PairTable& table, const Int8Decoder& decoder) {
   uint32_t peaks[2] = {};  // Magnitudes compare as their bits do, and a NaN wins.
   const auto scan = [&]<typename Tile>() {
 #pragma unroll 1
@@ -45,16 +44,17 @@ __device__ float2 row_peaks(const PackedMatrix& matrix, const PairTable& table, 
 
 // A row's inverse takes part in roundings, so each guess is tried with the decoder's own arithmetic until all fit.
 __global__ void __launch_bounds__(kThreads) measure(const __grid_constant__ PackedMatrix matrix, Bfloat16* out) {
-  constexpr float kTarget = 126.5F, kLimit = 127;  // They leave room for kWeightOffset.
+  constexpr float kTarget = 126.5F, kLimit = 127.4F;
   __shared__ __align__(16) uint8_t entries[PairTable::kBytes];
   fill_table(entries, matrix, threadIdx.x, kThreads);
   __syncthreads();
   if (threadIdx.x / 32 >= matrix.band_tiles(blockIdx.x)) return;
   Pair inverses = __float2bfloat162_rn(64);  // The most that keeps GQH's sums within float16.
   for (bool first = true;; first = false) {
-    const float2 peaks = row_peaks(matrix, PairTable(entries), inverses);
+    const float2 peaks = row_peaks(matrix, PairTable(entries), Int8Decoder(inverses, first ? 0 : kWeightOffset, false));
     if (!first && !__any_sync(kAllLanes, peaks.x > kLimit || peaks.y > kLimit)) break;
     const auto refit = [&](float inverse, float peak) {
+      if (!isfinite(peak)) return __float2bfloat16(NAN);
       return __float2bfloat16_rd(peak == 0 ? 0 : first || peak > kLimit ? __fdiv_rd(inverse * kTarget, peak) : inverse);
     };
     inverses = {refit(inverses.x, peaks.x), refit(inverses.y, peaks.y)};
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) expand_steps(const __grid_constant__
   const int tile_index = threadIdx.x / 32;
   if (tile_index >= matrix.band_tiles(band)) return;
   const PairTable table(entries);
-  const Int8Decoder decoder(row_inverses(matrix, band * kBandRows + tile_index * kTileRows + quad_index() * 2), true);
+  const Int8Decoder decoder(row_inverses(matrix, band * kBandRows + tile_index * kTileRows + quad_index() * 2));
   const int first = blockIdx.x * kStepsPerExpansion, end = min(matrix.steps, first + kStepsPerExpansion);
   const uint8_t* source = matrix.tiles + matrix.stage_offset(band, first) + tile_index * matrix.tile_bytes;
   const auto expand_tiles = [&]<typename Tile>() {

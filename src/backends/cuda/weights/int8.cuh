@@ -50,8 +50,9 @@ class Int8Decoder {
  public:
   static_assert(kRunCols == kTileCols / kTileSlices);
 
-  // Unless it `rounds`, it leaves out the bias and kWeightOffset.
-  __device__ Int8Decoder(Pair inverses, bool rounds) : inverses_(inverses), rounds_(rounds) {}
+  // To measure values, leave out the bias, and the offset too until they are in steps.
+  __device__ explicit Int8Decoder(Pair inverses, float offset = kWeightOffset, bool biased = true)
+      : inverses_(inverses), offset_(offset), biased_(biased) {}
 
   // Calls take(slice, turned) for each slice in order. The whole warp takes part.
   template <typename Tile>
@@ -95,8 +96,8 @@ class Int8Decoder {
   template <typename Tile>
   __device__ __forceinline__ void turn_floats(Tile& tile, const PairTable& table, auto take) const {
     const Hadamard hadamard(Bfloat16::from(1).bits);
-    const Pair offset = __float2bfloat162_rn(rounds_ ? -kWeightOffset : 0);
-    const float bias = rounds_ ? TurnedFloats::kBias : 0;
+    const Pair offset = __float2bfloat162_rn(-offset_);
+    const float bias = biased_ ? TurnedFloats::kBias : 0;
 #pragma unroll
     for (int slice = 0; slice < kTileSlices; ++slice) {
       uint32_t weights[4];
@@ -125,8 +126,8 @@ class Int8Decoder {
     const auto halves = [](uint32_t word) { return reinterpret_cast<const __half2&>(word); };
     const auto word = [](__half2 pair) { return reinterpret_cast<const uint32_t&>(pair); };
     const Hadamard hadamard(Half::from(1).bits);
-    const __half2 offset = __float2half2_rn(rounds_ ? -kWeightOffset : 0);
-    const uint32_t bias = rounds_ ? Half::from(TurnedHalves::kBias).bits * kEachHalf : 0;
+    const __half2 offset = __float2half2_rn(-offset_);
+    const uint32_t bias = biased_ ? Half::from(TurnedHalves::kBias).bits * kEachHalf : 0;
 
     // `d` is made for factors that count the least bfloat16. Here they are converted as the mantissa of 1,024. Only a
     // block whose factors are all zero can exceed the cap.
@@ -153,7 +154,8 @@ class Int8Decoder {
   }
 
   Pair inverses_;
-  bool rounds_;
+  float offset_;
+  bool biased_;
 };
 
 __device__ inline Pair row_inverses(const Int8Matrix& matrix, int first_row) {

@@ -23,7 +23,7 @@ enum class Denominator {
 struct Int8Matrix : PackedMatrix {
   static constexpr int kExpandedTileBytes = kTileRows * kTileCols;
 
-  float denominator;         // Of the levels. In GQH they are float16 integers.
+  float denominator;         // Of `levels`, which in GQH become float16 integers.
   const Bfloat16* inverses;  // Padded to whole bands.
 };
 
