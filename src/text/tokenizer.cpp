@@ -17,6 +17,7 @@ namespace {
 constexpr size_t kMaxTextBytes = size_t{1} << 28;  // Keeps positions within 32 bits, even after NFC.
 constexpr size_t kMaxAddedTokenBytes = 256;        // Bounds the work of matching at each byte of a text.
 constexpr size_t kMaxExpressions = 16;
+constexpr size_t kMinRememberedBytes = 16 << 10;  // A shorter text takes about a millisecond at most.
 
 // GGUF has room for one EOS token, but models end their turns with any of these.
 constexpr std::array<std::string_view, 5> kTurnEnds = {"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>",
@@ -129,8 +130,9 @@ class Tokenizer::Tables {
     }
     require_utf8(text, "the text");
     std::vector<int32_t> ids;
+    const bool remembers = marks != nullptr && text.size() >= kMinRememberedBytes;  // Only conversations come back.
     const auto encode_passage = [&](std::string_view passage) {
-      if (marks == nullptr) return encode_ordinary(passage, ids);  // Only conversations come back.
+      if (!remembers) return encode_ordinary(passage, ids);
       if (passages_.append(passage, ids)) return;
       const size_t first = ids.size();
       encode_ordinary(passage, ids);

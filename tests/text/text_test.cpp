@@ -119,7 +119,7 @@ TEST_CASE("a conversation that comes back has the same tokens") {
   const Tokenizer tokenizer(small_vocabulary());
   MarkedText text;
   for (int turn = 0; turn < 6; ++turn) {
-    text.append("<|user|>" + repeated("aaa b", 10 + 5 * (turn % 3)));
+    text.append("<|user|>" + repeated("aaa b", 1000 + 5 * (turn % 3)));
     CHECK(tokenizer.encode(text) == tokenizer.encode(text.str()));
   }
 }
