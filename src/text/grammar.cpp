@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <mutex>
-#include <semaphore>
 #include <system_error>
 #include <thread>
 #include <unordered_set>
@@ -47,7 +46,6 @@ constexpr int64_t kCacheBytes = 256 << 20;
 // A new grammar is first compiled for a sample of the tokens. All of them then take at most so many times as long.
 constexpr int kSampleStride = 32;
 constexpr int kTrialSeconds = 2;
-constexpr int kMaxTrials = 2;  // At once.
 constexpr size_t kMaxPassedTrials = 4096;
 
 // Most masks take microseconds, but those of an ambiguous grammar take ever longer.
@@ -188,8 +186,8 @@ struct GrammarCompiler::Tables {
   std::once_flag built;  // On first use: it sorts the vocabulary, which most servers never need.
   std::optional<xgrammar::GrammarCompiler> compiler;
   std::optional<xgrammar::TokenizerInfo> sample;
-  std::counting_semaphore<> trials{kMaxTrials};
-  std::mutex mutex;
+  std::mutex trial_mutex;  // One trial runs at a time.
+  std::mutex passed_mutex;
   std::unordered_set<size_t> passed;  // Hashes of sources.
 
   void build() {
@@ -201,22 +199,21 @@ struct GrammarCompiler::Tables {
                      /*cache_enabled=*/true, kCacheBytes);
     std::vector<std::string> sampled;
     for (size_t id = 0; id < pieces.size(); id += kSampleStride) sampled.push_back(pieces[id]);
-    sample.emplace(sampled);
+    sample.emplace(sampled, xgrammar::VocabType::RAW, vocabulary);  // A grammar may name any token by its id.
   }
 
   // xgrammar cannot be interrupted, and a few bytes of source can keep it busy for hours.
   void require_quick(const std::string& source) {
     const size_t hash = std::hash<std::string>()(source);
-    if (const std::lock_guard lock(mutex); passed.contains(hash)) return;
-    trials.acquire();
-    const std::unique_ptr<Tables, void (*)(Tables*)> turn(this, [](Tables* tables) { tables->trials.release(); });
+    if (const std::lock_guard lock(passed_mutex); passed.contains(hash)) return;
+    const std::lock_guard turn(trial_mutex);
     if (!finishes_within(kTrialSeconds,
                          [&] { xgrammar::GrammarCompiler(sample.value(), 1).CompileStructuralTag(source); })) {
       throw InvalidInput(
           "the grammar would take too long to compile; use fewer different bounds on lengths and repetitions, such as "
           "maxLength, or fewer properties");
     }
-    const std::lock_guard lock(mutex);
+    const std::lock_guard lock(passed_mutex);
     if (passed.size() == kMaxPassedTrials) passed.clear();
     passed.insert(hash);
   }
