@@ -22,6 +22,10 @@ target_link_libraries(selftest_test PRIVATE nibble_engine)  # For the back ends.
 target_link_libraries(cpu_test PRIVATE nibble_selftest)
 if(NIBBLE_CUDA)
   target_link_libraries(cuda_test PRIVATE nibble_selftest)
+  add_executable(watchdog_test cuda/watchdog.cpp)
+  target_link_libraries(watchdog_test PRIVATE test_main nibble_cuda)
+  add_test(NAME watchdog COMMAND watchdog_test)
+  set_tests_properties(watchdog PROPERTIES TIMEOUT 60)
 endif()
 
 add_executable(scripted_server server/scripted_server.cpp)

@@ -14,6 +14,9 @@ enum class KernelSet { kHopper, kPortable };
 // What a set's kernels may give one block.
 constexpr int shared_limit(KernelSet set) { return (set == KernelSet::kHopper ? 227 : 99) * 1024; }
 
+// How long a kernel waits for another block before it gives up.
+constexpr uint32_t kPatienceSeconds = 20;
+
 // The defaults are an H100's.
 struct Card {
   int capability = 90;  // As in sm_90.

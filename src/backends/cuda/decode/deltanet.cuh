@@ -71,10 +71,10 @@ class HeadStep {
   __device__ __forceinline__ void run() {
     fetch_parameters();
     state_.fetch_journal(span_.position / kJournalRows);
+    state_.load();
     for (group_ = 0; group_ < span_.rows; group_ += kRows) {
       group_rows_ = min(kRows, span_.rows - group_);
       for (int row = own_row(); row < group_rows_; row += 4 * kGathered) gather(row);
-      if (kWidth == kRows || group_ == 0) state_.load();
       wait_for_copies();
       worker_.sync();
       for (done_ = 0; done_ < group_rows_; done_ += rows_) {

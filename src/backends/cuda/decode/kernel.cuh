@@ -24,7 +24,7 @@ template <int kWidth>
 __device__ __forceinline__ void fetch_orders(const Launch& launch, Shared<kWidth>& shared) {
   constexpr int kSlots = Shared<kWidth>::kTaskSlots;
   for (uint32_t index = 0; index < launch.task_count + kSlots; ++index) {
-    if (index >= kSlots) shared.order_released.wait_or_fail(index - kSlots);
+    if (index >= kSlots) shared.order_released.wait_or_fail(index - kSlots, launch.patience_seconds);
     if (index >= launch.task_count) continue;
     auto& order = shared.order(index);
     fetch(shared.order_landed[index], Transfer{&order.task, launch.tasks + index, sizeof(Task)},

@@ -19,7 +19,9 @@ struct Barriers {
   }
   __device__ Barrier& operator[](uint32_t event) { return barriers[event % kCount]; }
   __device__ void wait(uint32_t event) const { barriers[event % kCount].wait(event / kCount); }
-  __device__ void wait_or_fail(uint32_t event) const { barriers[event % kCount].wait_or_fail(event / kCount); }
+  __device__ void wait_or_fail(uint32_t event, uint32_t seconds) const {
+    barriers[event % kCount].wait_or_fail(event / kCount, seconds);
+  }
 };
 
 template <int kCapacity>

@@ -133,6 +133,7 @@ struct Launch {
   uint64_t* times;     // Null, or [1 + task]: nanoseconds at the start and after each task.
   int first_row;       // Of the tensors.
   Fault fault;
+  uint32_t patience_seconds = kPatienceSeconds;  // For any one task.
   BatchView batch;
 };
 

@@ -59,8 +59,8 @@ class Barrier {
     }
   }
   // The same, with spin_until's time limit.
-  __device__ void wait_or_fail(uint32_t phase) const {
-    spin_until([&] { return ends_soon(phase); });
+  __device__ void wait_or_fail(uint32_t phase, uint32_t seconds) const {
+    spin_until([&] { return ends_soon(phase); }, seconds);
   }
   // Whether that phase has ended, without waiting.
   __device__ bool ended(uint32_t phase) const {

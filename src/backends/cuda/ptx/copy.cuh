@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "backends/cuda/card.h"
+
 namespace nibble::cuda {
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -13,15 +15,14 @@ __device__ inline uint64_t nanoseconds() {
   return now;
 }
 
-// A wait that cannot finish stops the kernel, which the host reports as a device error.
+// A wait that outlasts its patience stops the kernel, which the host reports as a device error.
 template <typename Ready>
-__device__ __forceinline__ void spin_until(Ready ready) {
-  constexpr uint32_t kPatienceSeconds = 20;
+__device__ __forceinline__ void spin_until(Ready ready, uint32_t patience_seconds = kPatienceSeconds) {
   if (ready()) return;
   const auto seconds = [] { return static_cast<uint32_t>(nanoseconds() >> 30); };
   const uint32_t start = seconds();
   while (!ready()) {
-    if (seconds() - start > kPatienceSeconds) __trap();
+    if (seconds() - start > patience_seconds) __trap();
   }
 }
 
