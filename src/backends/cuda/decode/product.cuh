@@ -51,7 +51,7 @@ __device__ __forceinline__ void stream_weights(const Product& product, const Sha
   });
 }
 
-// A warpgroup has one stage in hand at a time; the other three fill the gaps. Shared memory's bandwidth is the limit.
+// A warpgroup has one stage in hand at a time; the other three fill the gaps. Instruction issue is the limit.
 template <typename Tile, int kWidth>
 __device__ __forceinline__ void multiply_run(Worker<kWidth>& worker, const Run& run, int stage_bytes,
                                              float (&sums)[kWidth / 2]) {
