@@ -24,14 +24,13 @@ def fenced_blocks(text: str) -> list[str]:
     return ["\n".join(lines) for lines in blocks]
 
 
-def extract_code(reply: str, prompt: str, entry_point: str) -> str:
-    """The last block that defines the function; failing that, unfenced code; failing that, a body for the prompt."""
+def extract_code(reply: str, prompt: str, entry_point: str) -> list[str]:
+    """The blocks, if one defines the function; failing that, unfenced code; failing that, a body for the prompt."""
     answer = reply.rpartition("</think>")[2].partition("<think>")[0]
-    blocks = fenced_blocks(answer)
+    blocks = [textwrap.dedent(block) for block in fenced_blocks(answer)]
     definition = re.compile(rf"^def {re.escape(entry_point)}\b", re.MULTILINE)
-    for block in map(textwrap.dedent, reversed(blocks)):
-        if definition.search(block):
-            return block
+    if any(map(definition.search, blocks)):
+        return blocks
     if definition.search(answer) and (start := STATEMENT.search(answer)):
-        return answer[start.start() :]
-    return prompt + textwrap.indent(textwrap.dedent(blocks[0] if blocks else answer), "    ")
+        return [answer[start.start() :]]
+    return [prompt + textwrap.indent(blocks[0] if blocks else textwrap.dedent(answer), "    ")]

@@ -7,6 +7,7 @@ runs, "base" once the original HumanEval's inputs have passed, and last the verd
 import ast
 import contextlib
 import copy
+import itertools
 import json
 import os
 import random
@@ -26,10 +27,10 @@ def statements(code: str) -> list[ast.stmt]:
             del lines[max(1, min(error.lineno or 1, len(lines))) - 1 :]
 
 
-def define(task: dict[str, Any], code: str, names: dict[str, Any]) -> Callable[..., Any]:
+def define(task: dict[str, Any], blocks: list[str], names: dict[str, Any]) -> Callable[..., Any]:
     exec(task["prompt"], names)  # Its imports and helpers.
     del names[task["entry_point"]]
-    for statement in statements(code):
+    for statement in itertools.chain(*map(statements, blocks)):
         with contextlib.suppress(Exception, SystemExit):  # An example that fails is not the function's fault.
             exec(compile(ast.Module([statement], []), "solution", "exec"), names)
     function: Callable[..., Any] = names[task["entry_point"]]
@@ -58,13 +59,13 @@ def test_inputs(task: dict[str, Any], solution: Callable[..., Any], truth: dict[
             assert abs(truth["poly"](*arguments, got)) <= task["atol"]  # Any root will do.
 
 
-def judge(task: dict[str, Any], code: str, report: Callable[[str], object]) -> str:
+def judge(task: dict[str, Any], blocks: list[str], report: Callable[[str], object]) -> str:
     truth: dict[str, Any] = {}
     exec(task["prompt"] + task["canonical_solution"] + ("" if "plus_input" in task else "\n" + task["test"]), truth)
     report("ready")
     random.seed(0)
     try:
-        solution = define(task, code, {"__name__": "solution"})
+        solution = define(task, blocks, {"__name__": "solution"})
     except (KeyError, ValueError, RecursionError, MemoryError):
         return "no function"
     try:
@@ -97,7 +98,7 @@ def main() -> None:
         os.write(channel, line.encode(errors="replace") + b"\n")
 
     try:
-        report(judge(job["task"], job["code"], report))
+        report(judge(job["task"], job["blocks"], report))
     except Exception as error:
         report(f"the task's own code raised {error!r}")
     os._exit(0)

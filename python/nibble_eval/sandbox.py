@@ -73,13 +73,19 @@ class Sandbox:
     def check(self) -> None:
         """Raises Refusal unless a correct solution can pass."""
         task = {"task_id": "a trial", "prompt": "def f():\n  ''\n", "canonical_solution": "", "entry_point": "f"}
-        verdict, _ = self.judge(task | {"test": "def check(f): f()"}, "def f(): pass")
+        verdict, _ = self.judge(task | {"test": "def check(f): f()"}, ["def f(): pass"])
         if verdict != "pass":
             raise Refusal(f"a trivial solution gets the verdict {verdict!r}; raise the limits")
 
-    def judge(self, task: Task, code: str) -> tuple[str, bool]:
+    def judge(self, task: Task, blocks: list[str]) -> tuple[str, bool]:
         """The verdict, and whether the original HumanEval's inputs passed."""
-        job = {"task": task, "code": code, "site": site_folders(), "seconds": self.seconds, "megabytes": self.megabytes}
+        job = {
+            "task": task,
+            "blocks": blocks,
+            "site": site_folders(),
+            "seconds": self.seconds,
+            "megabytes": self.megabytes,
+        }
         lines, timed_out = self.run(json.dumps(job).encode())
         if "ready" not in lines:
             cause = lines[-1] if lines else "it passed the limits"

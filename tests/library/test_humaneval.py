@@ -109,6 +109,7 @@ def test_the_solution_is_found_in_any_reply(verdicts):
         "1. This:\r\n   ~~~\r\n   def half(number):\r\n       return math.ldexp(number, -1)\r\n   ~~~\r\n",
         f"Sure, it's this.\n\n{RIGHT}\nThat halves it.",
         fenced("    return number / 2\n"),
+        "```sh\npip install none\n```\n" + fenced("TWO = 2\n") + fenced("def half(number):\n    return number / TWO\n"),
         fenced(f"from __future__ import annotations\n{RIGHT}assert half(1) == 7\ninput()\n"),
         fenced("def half(number):\n    print(number)\n    return number / 2 + 1e-9\n"),
     ]
