@@ -11,6 +11,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from serving import Server
 
 from nibble_eval.comparison import mcnemar
 
@@ -228,15 +229,13 @@ def test_a_comparison_says_when_it_is_no_result(command, refusal, tmp_path):
     assert "one file" in refusal(*uneven, "--repeat", tmp_path / "a")
 
 
-@sandboxed
-def test_a_real_server_is_evaluated(command, build, quick_model, tasks, tmp_path):
-    from serving import Server
-
+def test_a_real_server_answers_alike_twice(command, build, quick_model, tasks, tmp_path):
     with Server(build / "nibble", "serve", quick_model, "--port", 0, "--ctx-size", 256) as server:
         for name in ["a", "b"]:
-            flags = ["--url", server.url, "--max-tokens", 8, "--json"]
-            assert json.loads(command("humaneval", tasks(1), tmp_path / name, *flags).stdout)["cut_off"] == 1
-    assert json.loads(command("compare", tmp_path / "a", tmp_path / "b", "--json").stdout)["identical_replies"] == 1
+            command("humaneval", tasks(1), tmp_path / name, "--url", server.url, "--max-tokens", 8, "--no-grade")
+    first, second = (json.loads((tmp_path / name).read_text())["replies"]["T/0"] for name in ["a", "b"])
+    assert first == second
+    assert first["text"] and first["finish_reason"] == "length"
 
 
 @sandboxed
