@@ -1,6 +1,7 @@
 #include "backends/host/sampler.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <functional>
@@ -11,6 +12,7 @@ namespace nibble::host {
 namespace {
 
 constexpr float kLowest = -std::numeric_limits<float>::infinity();
+constexpr int kChunkTokens = 256;
 
 // At least gumbel_noise, without a logarithm: −log(−log u) ≤ −log(1 − u), and a u whose bits begin with n ones is
 // at most 1 − 2⁻⁽ⁿ⁺¹⁾. The extra half covers rounding.
@@ -19,13 +21,49 @@ float noise_bound(uint64_t seed, int position, int token) {
   return (static_cast<float>(ones) + 1.5F) * std::numbers::ln2_v<float>;
 }
 
+// Divides a chunk of scores by the temperature, and returns the highest.
+float temper(float* scores, float temperature) {
+  constexpr int kLanes = 16;
+  std::array<float, kLanes> peaks;
+  peaks.fill(kLowest);
+  for (int row = 0; row < kChunkTokens / kLanes; ++row, scores += kLanes) {
+#pragma omp simd
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const float score = scores[lane] / temperature;
+      scores[lane] = score > kLowest ? score : kLowest;  // A NaN has no place in an order.
+      peaks[lane] = scores[lane] > peaks[lane] ? scores[lane] : peaks[lane];
+    }
+  }
+  return std::ranges::max(peaks);
+}
+
 }  // namespace
 
-Sampler::Sampler(int tokens) : scores_(tokens), candidates_(tokens), occurrences_(tokens) {}
+Sampler::Sampler(int tokens)
+    : scores_(round_up(tokens, kChunkTokens), kLowest),
+      peaks_(ceil_div(tokens, kChunkTokens)),
+      candidates_(scores_.size()),
+      occurrences_(tokens) {}
+
+template <typename Visit>
+void Sampler::for_each_from(float floor, const Visit& visit) const {
+  for (int chunk = 0; chunk < std::ssize(peaks_); ++chunk) {
+    if (peaks_[chunk] < floor) continue;
+    for (int token = chunk * kChunkTokens; token < (chunk + 1) * kChunkTokens; ++token) {
+      if (scores_[token] >= floor) visit(token);
+    }
+  }
+}
+
+std::span<float> Sampler::candidates_from(float floor) {
+  size_t count = 0;
+  for_each_from(floor, [&](int token) { candidates_[count++] = scores_[token]; });
+  return std::span(candidates_).first(count);
+}
 
 int32_t Sampler::choose(const float* logits, const Sampling& sampling, int position, std::span<const int32_t> history,
                         std::span<const uint32_t> mask) {
-  const int tokens = static_cast<int>(scores_.size());
+  const int tokens = static_cast<int>(occurrences_.size());
   float* scores = scores_.data();
   std::copy_n(logits, tokens, scores);
   if (sampling.penalises()) penalise(sampling, history);
@@ -34,14 +72,12 @@ int32_t Sampler::choose(const float* logits, const Sampling& sampling, int posit
   }
 
   const float temperature = sampling.temperature > 0 ? sampling.temperature : 1;
-  float best = kLowest;
-#pragma omp simd reduction(max : best)
-  for (int token = 0; token < tokens; ++token) {
-    const float score = scores[token] / temperature;
-    scores[token] = score > kLowest ? score : kLowest;  // A NaN has no place in an order.
-    best = scores[token] > best ? scores[token] : best;
-  }
-  auto chosen = static_cast<int32_t>(std::find(scores, scores + tokens, best) - scores);
+  for (size_t chunk = 0; chunk < peaks_.size(); ++chunk)
+    peaks_[chunk] = temper(scores + chunk * kChunkTokens, temperature);
+  const auto peak = std::ranges::max_element(peaks_);
+  const float best = *peak;
+  const float* first = scores + (peak - peaks_.begin()) * kChunkTokens;
+  auto chosen = static_cast<int32_t>(std::find(first, first + kChunkTokens, best) - scores);
   if (sampling.temperature <= 0 || !std::isfinite(best)) return chosen;
 
   float floor = std::numeric_limits<float>::lowest();  // Masked tokens are never candidates.
@@ -50,20 +86,20 @@ int32_t Sampler::choose(const float* logits, const Sampling& sampling, int posit
   if (sampling.min_p > 0) floor = std::max(floor, best + std::log(sampling.min_p));
 
   float winning = best + gumbel_noise(sampling.seed, position, chosen);
-  for (int token = 0; token < tokens; ++token) {
-    if (scores[token] < floor || scores[token] + noise_bound(sampling.seed, position, token) < winning) continue;
+  for_each_from(floor, [&](int token) {
+    if (scores[token] + noise_bound(sampling.seed, position, token) < winning) return;
     const float sum = scores[token] + gumbel_noise(sampling.seed, position, token);
     if (sum > winning || (sum == winning && token < chosen)) {
       winning = sum;
       chosen = token;
     }
-  }
+  });
   return chosen;
 }
 
 Likelihoods Sampler::score(const float* logits, int32_t chosen, int likeliest) const {
   const auto scored = [&](int32_t id) { return ScoredToken{id, logits[id] > kLowest ? logits[id] : kLowest}; };
-  const int tokens = static_cast<int>(scores_.size());
+  const int tokens = static_cast<int>(occurrences_.size());
   Likelihoods result{scored(chosen)};
   const auto top = std::span(result.likeliest).first(std::max(likeliest, 1));
   std::ranges::fill(top, ScoredToken{0, kLowest});
@@ -84,7 +120,7 @@ Likelihoods Sampler::score(const float* logits, int32_t chosen, int likeliest) c
 
 void Sampler::penalise(const Sampling& sampling, std::span<const int32_t> history) {
   // Bit 0 says that the token is repeated, and the rest count how often it was generated.
-  const auto known = [&](int32_t token) { return token < std::ssize(scores_); };
+  const auto known = [&](int32_t token) { return token < std::ssize(occurrences_); };
   for (int position = 0; position < std::ssize(history); ++position) {
     if (!known(history[position])) continue;
     if (position >= sampling.repetition_from) occurrences_[history[position]] |= 1;
@@ -98,14 +134,14 @@ void Sampler::penalise(const Sampling& sampling, std::span<const int32_t> histor
 }
 
 float Sampler::top_k_threshold(int k) {
-  constexpr int kMostForHeap = 256;  // Few scores ever enter a small heap, so it costs one comparison for each.
-  if (k <= kMostForHeap) {
-    std::ranges::partial_sort_copy(scores_, std::span(candidates_).first(k), std::greater());
-  } else {
-    candidates_ = scores_;
-    std::ranges::nth_element(candidates_, candidates_.begin() + k - 1, std::greater());
-  }
-  return candidates_[k - 1];
+  const auto kth = [k](std::span<float> scores) {
+    if (std::ssize(scores) < k) return kLowest;
+    std::ranges::nth_element(scores, scores.begin() + k - 1, std::greater());
+    return scores[k - 1];
+  };
+  // At least k scores reach the k-th highest peak, and seldom many more.
+  std::ranges::copy(peaks_, candidates_.begin());
+  return kth(candidates_from(kth(std::span(candidates_).first(peaks_.size()))));
 }
 
 float Sampler::top_p_threshold(float p, float floor, float best) {
@@ -114,8 +150,9 @@ float Sampler::top_p_threshold(float p, float floor, float best) {
     for (; begin != end; ++begin) sum += std::exp(*begin - best);
     return sum;
   };
-  auto begin = candidates_.begin();
-  auto end = std::ranges::copy_if(scores_, begin, [&](float score) { return score >= floor; }).out;
+  const std::span<float> candidates = candidates_from(floor);
+  auto begin = candidates.begin();
+  auto end = candidates.end();
   const double total = mass(begin, end);
   // Scores below this hold less than 1 − p of the mass between them, so the threshold is not among them.
   const double negligible = best + std::min(0.0, std::log((1 - p) * total / static_cast<double>(end - begin)) - 1);

@@ -23,11 +23,17 @@ class Sampler {
   Likelihoods score(const float* logits, int32_t chosen, int likeliest) const;
 
  private:
+  // Both take the scores that reach `floor`, in order, and read only the chunks that hold some.
+  template <typename Visit>
+  void for_each_from(float floor, const Visit& visit) const;
+  std::span<float> candidates_from(float floor);
+
   void penalise(const Sampling& sampling, std::span<const int32_t> history);
   float top_k_threshold(int k);
   float top_p_threshold(float p, float floor, float best);
 
-  std::vector<float> scores_;
+  std::vector<float> scores_;  // Padded to whole chunks.
+  std::vector<float> peaks_;   // The highest score of each chunk.
   std::vector<float> candidates_;
   std::vector<int> occurrences_;  // Zero between calls.
 };
