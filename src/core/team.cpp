@@ -12,15 +12,21 @@ namespace {
 
 // Longer than the gaps between the jobs of a pass, and far shorter than a time slice.
 constexpr std::chrono::microseconds kSpinTime(50);
+// How long an idle worker stays awake: about a prompt's largest task, because waking a core is slow. The caller never
+// yields, since everyone would wait for it to get its core back.
+constexpr std::chrono::microseconds kIdleTime(1000);
 
-// Spins, then sleeps, until the counter satisfies `ready`, and returns that value.
-int await(const std::atomic<int>& counter, bool (*ready)(int)) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+// Spins, yields for the rest of `awake`, and then sleeps, until the counter satisfies `ready`. Returns that value.
+int await(const std::atomic<int>& counter, std::chrono::microseconds awake, bool (*ready)(int)) {
+  const auto start = std::chrono::steady_clock::now();
   for (;;) {
     const int value = counter.load();
     if (ready(value)) return value;
-    if (std::chrono::steady_clock::now() < deadline) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited < kSpinTime) {
       hwy::Pause();
+    } else if (waited < awake) {
+      std::this_thread::yield();
     } else {
       counter.wait(value);
     }
@@ -33,7 +39,8 @@ Team::Team(int threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread] {
-        while (await(unclaimed_, [](int tasks) { return tasks > 0 || tasks <= kDismissed; }) > 0) work(thread);
+        const auto called = [](int tasks) { return tasks > 0 || tasks <= kDismissed; };
+        while (await(unclaimed_, kIdleTime, called) > 0) work(thread);
       });
     }
   } catch (const std::system_error& error) {
@@ -55,7 +62,7 @@ void Team::run(const Job& job) {
   unclaimed_ = job.tasks;
   unclaimed_.notify_all();
   work(0);
-  await(unfinished_, [](int tasks) { return tasks == 0; });
+  await(unfinished_, kSpinTime, [](int tasks) { return tasks == 0; });
 }
 
 void Team::work(int thread) {
