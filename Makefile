@@ -17,7 +17,7 @@ configure := $(deps)/bin/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(deps)/bin/ni
              --log-level=WARNING $(CMAKE_FLAGS)
 compile   := $(deps)/bin/cmake --build
 
-.PHONY: all deps install run tests test test-slow controls fuzz sanitize lint clean
+.PHONY: all deps install run tests test test-slow test-neon controls fuzz sanitize lint clean
 .DELETE_ON_ERROR:
 
 all: $(deps)/.installed
@@ -53,6 +53,26 @@ test: tests
 
 test-slow: tests
 	$(pytest) -m slow
+
+# The cpu back end's tests for 64-bit Arm, emulated. Needs Debian's g++-aarch64-linux-gnu and qemu-user. The installed
+# libraries are for this machine, so it takes only their headers.
+ARM_ARCH    ?= armv8-a
+arm_build   := $(BUILD)/$(ARM_ARCH)
+arm_cxx     := aarch64-linux-gnu-g++ -march=$(ARM_ARCH) -std=c++20 -O2 -ffp-contract=off -fopenmp -Wno-psabi
+arm_layers  := core formats ops selftest backends/host backends/reference backends/cpu
+arm_sources := $(wildcard $(arm_layers:%=src/%/*.cpp)) tests/main.cpp tests/cpu/backend_test.cpp
+test-neon: $(arm_sources:%.cpp=$(arm_build)/%.o)
+	$(arm_cxx) $^ -o $(arm_build)/cpu_test
+	qemu-aarch64 -L /usr/aarch64-linux-gnu $(arm_build)/cpu_test
+
+-include $(arm_sources:%.cpp=$(arm_build)/%.d)
+$(arm_build)/%.o: %.cpp | $(BUILD)/generated $(oracles)/.installed
+	@mkdir -p $(@D)
+	$(arm_cxx) -DFMT_HEADER_ONLY -DHWY_COMPILE_ONLY_STATIC -Iinclude -Isrc -I$(BUILD)/generated \
+	  -isystem $(deps)/include -idirafter $(oracles)/include -MMD -c $< -o $@
+
+$(BUILD)/generated: | $(deps)/.installed
+	$(configure) -B $(BUILD)
 
 # A build of its own, in which faults can be injected. It must never be shipped. It lies beside the other, so that
 # ccache sees the same relative paths.
