@@ -63,10 +63,10 @@ std::optional<std::string> spelling(const Vocabulary& vocabulary, std::optional<
   return id ? std::optional(vocabulary.tokens.at(*id)) : std::nullopt;
 }
 
-// Templates take the reasoning apart from the answer. Some open it themselves, so only its end is sure to be there.
-Json message_json(const ChatMessage& message) {
+// Some templates open the reasoning themselves, so only its end is sure to be there.
+Json message_json(const ChatMessage& message, bool takes_reasoning) {
   const std::string_view text = message.content;
-  const size_t close = message.role == "assistant" ? text.find(kThinkClose) : std::string_view::npos;
+  const size_t close = takes_reasoning && message.role == "assistant" ? text.find(kThinkClose) : std::string_view::npos;
   if (close == std::string_view::npos) return {{"role", message.role}, {"content", text}};
   const size_t begin = text.starts_with(kThinkOpen) ? kThinkOpen.size() : 0;
   const size_t answer = std::min(text.find_first_not_of('\n', close + kThinkClose.size()), text.size());
@@ -78,7 +78,9 @@ Json message_json(const ChatMessage& message) {
 }  // namespace
 
 ChatTemplate::ChatTemplate(const Vocabulary& vocabulary)
-    : bos_token_(spelling(vocabulary, vocabulary.bos)), eos_token_(spelling(vocabulary, vocabulary.eos)) {
+    : bos_token_(spelling(vocabulary, vocabulary.bos)),
+      eos_token_(spelling(vocabulary, vocabulary.eos)),
+      takes_reasoning_(vocabulary.chat_template.find("reasoning_content") != std::string::npos) {
   if (vocabulary.chat_template.empty()) {
     throw InvalidInput("the model has no chat template, so it can only continue raw text");
   }
@@ -109,7 +111,7 @@ MarkedText ChatTemplate::render(const Json& variables) const {
 MarkedText ChatTemplate::render_prompt(std::span<const ChatMessage> messages,
                                        std::optional<bool> enable_thinking) const {
   Json variables = {{"messages", Json::array()}, {"add_generation_prompt", true}};
-  for (const ChatMessage& message : messages) variables["messages"].push_back(message_json(message));
+  for (const ChatMessage& message : messages) variables["messages"].push_back(message_json(message, takes_reasoning_));
   if (enable_thinking) variables["enable_thinking"] = *enable_thinking;
   return render(variables);
 }

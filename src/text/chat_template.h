@@ -38,6 +38,7 @@ class ChatTemplate {
   std::shared_ptr<const jinja::Template> template_;
   std::optional<std::string> bos_token_;
   std::optional<std::string> eos_token_;
+  bool takes_reasoning_;  // Apart from the answer.
 };
 
 }  // namespace nibble

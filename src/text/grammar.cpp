@@ -7,7 +7,7 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "core/error.h"
 #include "io/json.h"
@@ -46,7 +46,7 @@ constexpr int64_t kCacheBytes = 256 << 20;
 // A new grammar is first compiled for a sample of the tokens. All of them then take at most so many times as long.
 constexpr int kSampleStride = 32;
 constexpr int kTrialSeconds = 2;
-constexpr size_t kMaxPassedTrials = 4096;
+constexpr size_t kMaxVerdicts = 4096;
 
 // Most masks take microseconds, but those of an ambiguous grammar take ever longer.
 constexpr double kMatchingSeconds = 1;
@@ -187,8 +187,8 @@ struct GrammarCompiler::Tables {
   std::optional<xgrammar::GrammarCompiler> compiler;
   std::optional<xgrammar::TokenizerInfo> sample;
   std::mutex trial_mutex;  // One trial runs at a time.
-  std::mutex passed_mutex;
-  std::unordered_set<size_t> passed;  // Hashes of sources.
+  std::mutex verdicts_mutex;
+  std::unordered_map<size_t, bool> verdicts;  // By the hash of the source.
 
   void build() {
     std::vector<std::string> pieces(tokenizer.real_token_count());
@@ -203,19 +203,22 @@ struct GrammarCompiler::Tables {
   }
 
   // xgrammar cannot be interrupted, and a few bytes of source can keep it busy for hours.
-  void require_quick(const std::string& source) {
+  bool is_quick(const std::string& source) {
     const size_t hash = std::hash<std::string>()(source);
-    if (const std::lock_guard lock(passed_mutex); passed.contains(hash)) return;
+    if (const std::optional<bool> known = verdict(hash)) return *known;
     const std::lock_guard turn(trial_mutex);
-    if (!finishes_within(kTrialSeconds,
-                         [&] { xgrammar::GrammarCompiler(sample.value(), 1).CompileStructuralTag(source); })) {
-      throw InvalidInput(
-          "the grammar would take too long to compile; use fewer different bounds on lengths and repetitions, such as "
-          "maxLength, or fewer properties");
-    }
-    const std::lock_guard lock(passed_mutex);
-    if (passed.size() == kMaxPassedTrials) passed.clear();
-    passed.insert(hash);
+    if (const std::optional<bool> known = verdict(hash)) return *known;
+    const bool quick = finishes_within(
+        kTrialSeconds, [&] { xgrammar::GrammarCompiler(sample.value(), 1).CompileStructuralTag(source); });
+    const std::lock_guard lock(verdicts_mutex);
+    if (verdicts.size() == kMaxVerdicts) verdicts.clear();
+    return verdicts[hash] = quick;
+  }
+
+  std::optional<bool> verdict(size_t hash) {
+    const std::lock_guard lock(verdicts_mutex);
+    const auto found = verdicts.find(hash);
+    return found == verdicts.end() ? std::nullopt : std::optional(found->second);
   }
 };
 
@@ -228,7 +231,11 @@ std::unique_ptr<Matcher> GrammarCompiler::compile(const GrammarRules& rules) con
   try {
     const std::string source = structural_tag(answer_format(rules));
     std::call_once(tables_->built, &Tables::build, tables_.get());
-    tables_->require_quick(source);
+    if (!tables_->is_quick(source)) {
+      throw InvalidInput(
+          "the grammar would take too long to compile; use fewer different bounds on lengths and repetitions, such as "
+          "maxLength, or fewer properties");
+    }
     if (rules.text) require_enforceable(text_format(*rules.text));
     for (const Tool& tool : rules.tools) {
       if (tool.strict) require_enforceable(schema_format(*tool.parameters, "json"));

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <cstdlib>
 #include <ctime>
 #include <system_error>
@@ -36,6 +37,9 @@ bool finishes_within(int cpu_seconds, const std::function<void()>& work) {
   }
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
+  if (WIFSIGNALED(status) && WTERMSIG(status) == SIGALRM) {
+    throw std::system_error(std::make_error_code(std::errc::timed_out), "a trial got no CPU time");
+  }
   return status == 0;
 }
 

@@ -48,6 +48,16 @@ std::string repeated(std::string_view unit, int times) {
   return text;
 }
 
+TEST_CASE("an answer's reasoning is set apart only for a template that takes it so") {
+  const auto rendered = [](const std::string& source) {
+    Vocabulary vocabulary = small_vocabulary();
+    vocabulary.chat_template = source;
+    return ChatTemplate(vocabulary).render_prompt({{{"assistant", "one</think>two"}}}).str();
+  };
+  CHECK(rendered("{{ messages[0].content }}") == "one</think>two");
+  CHECK(rendered("{{ messages[0].content }}, {{ messages[0].reasoning_content }}") == "two, one");
+}
+
 TEST_CASE("a vocabulary survives metadata, with keys of our own only where GGUF's fall short") {
   Vocabulary vocabulary = small_vocabulary();
   const auto round_trip = [&] {
