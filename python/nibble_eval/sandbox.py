@@ -19,6 +19,7 @@ from typing import IO
 from nibble_eval import Refusal
 from nibble_eval.files import Task
 
+PYTHON = os.path.realpath(sys.executable)
 POLL_SECONDS = 0.05
 ENVIRONMENT = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", "LC_ALL": "C.UTF-8"}
 REMEDY = "--no-sandbox runs it with all your rights, which suits only a machine that you can throw away"
@@ -52,9 +53,10 @@ def bubblewrap(rules: IO[bytes], info: IO[bytes]) -> list[str]:
     if not program or platform.machine() not in FORBIDDEN_CALLS:
         raise Refusal(f"generated code needs a sandbox; install bubblewrap. {REMEDY}")
     command = [program, "--unshare-all", "--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-    python = os.path.realpath(sys.base_prefix)
-    for folder in ["/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives", python, *site_folders()]:
+    prefix = os.path.realpath(sys.base_prefix)
+    for folder in ["/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives", prefix, *site_folders()]:
         command += ["--ro-bind-try", folder, folder]
+    command += ["--symlink", PYTHON, "/proc/self/exe"]  # All of /proc that a NumPy with MKL needs.
     rules.write(seccomp_filter())
     rules.seek(0)
     return [*command, "--remount-ro", "/", "--seccomp", str(rules.fileno()), "--info-fd", str(info.fileno())]
@@ -88,7 +90,7 @@ class Sandbox:
         }
         lines, timed_out = self.run(json.dumps(job).encode())
         if "ready" not in lines:
-            cause = lines[-1] if lines else "it passed the limits"
+            cause = lines[-1] if lines else "its own code crashed, or exceeded the limits"
             advice = f". {REMEDY}" if cause.startswith("bwrap:") else ""
             raise Refusal(f"cannot grade {task['task_id']}: {cause}{advice}")
         if lines[-1] in ("ready", "base"):
@@ -103,7 +105,7 @@ class Sandbox:
             stdin.seek(0)
             judge = Path(__file__).with_name("judge.py").read_text(encoding="utf-8")
             command = bubblewrap(rules, info) if self.enabled else []
-            command += [os.path.realpath(sys.executable), "-S", "-B", "-c", judge]
+            command += [PYTHON, "-S", "-B", "-c", judge]
             process = subprocess.Popen(
                 command,
                 stdin=stdin,

@@ -185,13 +185,14 @@ def test_requests_are_greedy_and_a_run_resumes(command, refusal, tasks, endpoint
     assert (tmp_path / "run.json").read_text() == stored
 
 
+@sandboxed
 def test_tasks_are_read_as_people_save_them(command, refusal, tasks, tmp_path):
     lines = tasks(2).read_text().splitlines()
-    checked = json.loads(lines[1]) | {"test": "def check(candidate):\n    assert candidate(3) == 1.5\n"}
+    checked = json.loads(lines[1]) | {"test": "import numpy\ndef check(f):\n    assert numpy.isclose(f(3), 1.5)\n"}
     del checked["plus_input"]
     path = tmp_path / "tasks.jsonl.gz"
     path.write_bytes(gzip.compress(f"\ufeff{lines[0]}\r\n\r\n{json.dumps(checked)}".encode()))
-    assert json.loads(command("grade", path, "--no-sandbox", "--json").stdout)["passed"] == 2
+    assert json.loads(command("grade", path, "--json").stdout)["passed"] == 2
     for data, cause in [
         (f"{lines[0]}\n{lines[0]}".encode(), "line 2 repeats"),
         (b'\n{"task_id": "a"}', "line 2 is not a HumanEval task: its prompt"),
