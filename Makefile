@@ -17,7 +17,7 @@ configure := $(deps)/bin/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(deps)/bin/ni
              --log-level=WARNING $(CMAKE_FLAGS)
 compile   := $(deps)/bin/cmake --build
 
-.PHONY: all deps install run tests test test-slow test-neon controls fuzz sanitize lint clean
+.PHONY: all deps install run tests test test-slow test-neon cards controls fuzz sanitize lint clean
 .DELETE_ON_ERROR:
 
 all: $(deps)/.installed
@@ -73,6 +73,10 @@ $(arm_build)/%.o: %.cpp | $(BUILD)/generated $(oracles)/.installed
 
 $(BUILD)/generated: | $(deps)/.installed
 	$(configure) -B $(BUILD)
+# Compiles the kernels for every card but Hopper. Needs nvcc.
+cards: $(deps)/.installed
+	$(configure) -B $(BUILD)
+	$(compile) $(BUILD) --target every_card
 
 # A build of its own, in which faults can be injected. It must never be shipped. It lies beside the other, so that
 # ccache sees the same relative paths.

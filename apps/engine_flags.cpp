@@ -10,6 +10,7 @@
 #include <limits>
 #include <map>
 
+#include "api/hub_options.h"
 #include "core/error.h"
 
 namespace nibble {
@@ -59,6 +60,7 @@ void add_backend_flags(CLI::App& command, Device& device, BackendOptions& option
   add_choice(command, "--activations", options.activations, kActivationNames,
              "Bits of the activations in a prompt's matrix products");
   add_choice(command, "--kv-bits", options.kv_bits, kCacheBitNames, "Bits of the cached keys and values");
+  options.verdict_folder = verdict_folder_from_environment();
   command.add_option("--card", options.card, "Assume this GPU's features and limits, as in sm_86 or rtx3090");
   command.add_option("--route", options.forced_route, "Take this kernel route wherever it can serve, to measure it");
 }

@@ -5,7 +5,9 @@
 #include <cstdio>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
+#include "api/hub_options.h"
 #include "commands.h"
 #include "core/error.h"
 #include "core/faults.h"
@@ -83,10 +85,19 @@ class Session {
     Stopwatch stopwatch;
     const int cases_before = cases_;
     const int failures_before = failures_;
+    // Before the cases, since a failure may leave the device unable to describe itself.
+    const Verdicts verdicts = verdicts_on(*suite.cases.front().backend, verdict_folder_from_environment());
+    std::set<std::string> failed;
     for (const Case& test : suite.cases) {
-      if (options_.selects(test)) options_.list ? list(suite, test) : run(suite, test);
+      if (!options_.selects(test)) continue;
+      if (options_.list) {
+        list(suite, test);
+      } else if (!run(suite, test)) {
+        failed.insert(test.variant);
+      }
     }
     if (options_.list) return;
+    record_verdicts(suite, failed, verdicts);
     if (options_.filters.empty()) {
       for (const std::string& gap : selftest::find_gaps(suite)) {
         report({{"device", device}, {"name", "coverage"}}, {.failed = {"coverage"}, .messages = {gap}}, 0);
@@ -110,11 +121,24 @@ class Session {
     if (!options_.json) fmt::print("{} {}\n", suite.backend, test.name);
   }
 
-  void run(const Suite& suite, const Case& test) {
+  // An unproven route's cases are the variant of its name. One failure disarms it, and only all of them can arm it.
+  void record_verdicts(const Suite& suite, const std::set<std::string>& failed_variants,
+                       const Verdicts& verdicts) const {
+    for (const Route& route : suite.cases.front().backend->routes()) {
+      const bool passed = !failed_variants.contains(std::string(route.name));
+      const auto skipped = [&](const Case& test) { return test.variant == route.name && !options_.selects(test); };
+      if (!route.unproven || (passed && std::ranges::any_of(suite.cases, skipped))) continue;
+      verdicts.record(route.name, passed);
+      fmt::print(stderr, "{} is {} for this build and card\n", route.name, passed ? "armed" : "not armed");
+    }
+  }
+
+  bool run(const Suite& suite, const Case& test) {
     Stopwatch stopwatch;
     const Outcome outcome = selftest::run(suite, test);
     const double ms = stopwatch.lap_ms();
     report(to_json(suite, test), outcome, ms);
+    return outcome.passed();
   }
 
   void report(const Json& test, const Outcome& outcome, double ms) {

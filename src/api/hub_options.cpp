@@ -33,6 +33,10 @@ bool flag(const char* name) {
 
 }  // namespace
 
+std::string verdict_folder_from_environment() {
+  return path_variable({"XDG_CACHE_HOME"}, "~/.cache") + "/nibble/verdicts";
+}
+
 HubOptions hub_options_from_environment() {
   const std::string home = path_variable({"HF_HOME"}, path_variable({"XDG_CACHE_HOME"}, "~/.cache") + "/huggingface");
   HubOptions options;

@@ -53,7 +53,7 @@ EngineOptions engine_options(const SessionOptions& options, const Progress& prog
   }
   EngineOptions engine{
       .device = device_named(options.device),
-      .backend = {.threads = options.threads},
+      .backend = {.threads = options.threads, .verdict_folder = verdict_folder_from_environment()},
       .capacity = {.context = options.context, .chunk_rows = options.chunk_size, .scores_prompts = options.all_logits},
       .draft = {.block_size = options.draft_block_size}};
   if (const int bits = options.activation_bits; bits != 0) {

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "engine/verdicts.h"
 #include "ops/backend.h"
 
 namespace nibble {
@@ -11,7 +12,11 @@ enum class Device { kAuto, kCuda, kCpu, kReference };
 // Whether this build can use a GPU of this machine.
 bool has_gpu();
 
-// kAuto is the GPU if there is one, and else the CPU. Throws InvalidInput if the device or the forced route is absent.
+// Those that a folder holds for this build and this back end's device.
+Verdicts verdicts_on(const Backend& backend, const std::string& folder);
+
+// kAuto is the GPU if there is one, and else the CPU. It arms the unproven routes that have passed the self-test.
+// Throws InvalidInput if the device is absent, or the forced route absent or unarmed.
 std::unique_ptr<Backend> make_backend(Device device, const BackendOptions& options);
 
 }  // namespace nibble

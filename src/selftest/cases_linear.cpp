@@ -156,7 +156,14 @@ void add_mixed_cases(const Scale& scale, RowKind kind, std::vector<Case>& cases)
     add("calibrated/clipping", {{clipping, clipping}, 768, kSwiGlu});
     add("calibrated/coarse", {{coarse}, 768, kStore, false, true});
     add("calibrated/two-scales", {{plain, {kNvfp4, 100, 0, 1, false, 5.0F / 2688}}, 768, kSwiGlu, true});
-    add("calibrated/segments", {{plain, {kBf16, 48}}, 768, kStore, true});
+    add("calibrated/segments", {{plain, {kBf16, 48}}, 768, kStore, true}).quick = true;
+    if (scale.large) {
+      Segment tall = plain;
+      tall.rows = 9000;
+      add("calibrated/many-rows", {{tall, tall}, 576, kSwiGlu});
+      const std::vector<Step> ragged = at_widths(kind, {767, 513, 1025, 1});
+      cases.push_back(dense("linear/calibrated/add/prompt", {{tall}, 1280, kAdd}, ragged));
+    }
   }
   add("one-row", {{{kQ8_0, 1}}, 768});
   add("outliers/norm", {{{kGqh4, 48}}, 768, kStore, true}).inputs[0].fill = fill_with_outliers;

@@ -95,7 +95,8 @@ Suite make_suite(const std::string& backend, const BackendFactory& make) {
   add_variants("a4", {.activations = Activations::k4});
   add_variants("kv8", {.kv_bits = 8});
   for (const Route& route : standard->routes()) {
-    if (!reached_by_any.contains(route.name)) add_variants(route.name, {.forced_route = std::string(route.name)});
+    const std::string name(route.name);
+    if (!reached_by_any.contains(name)) add_variants(name, {.forced_route = name, .armed_routes = {name}});
   }
   return suite;
 }

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <future>
 #include <numeric>
+#include <set>
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/prompt/linear.h"
+#include "cuda/small_model.h"
 #include "formats/gqh.h"
 #include "selftest/ingredients.h"
 
@@ -97,7 +100,7 @@ TEST_CASE("a linear operator's last written byte of scratch is the last that it 
   constexpr int kCols = 1024, kMostRows = 4200, kScratchBytes = 32 << 20;
   constexpr uint8_t kPoison = 0xa5;
   const Segment half{.format = kNvfp4, .rows = 640, .input_scale = 1e-3F};
-  for (const Route& route : prompt_routes()) {
+  for (const Route& route : prompt_routes(Card{})) {
     if (route.op != "linear") continue;
     const Fixture fixture({half, {kGqh4, half.rows}}, kCols, kSwiGlu, std::string(route.name), 4 * kScratchBytes);
     Arena& arena = *fixture.arena;
@@ -117,29 +120,27 @@ TEST_CASE("a linear operator's last written byte of scratch is the last that it 
   }
 }
 
-// A DeltaNet layer and an attention layer, whose residual stream is the program's first tensor.
-Program small_model(int width, int vocabulary) {
-  Program program;
-  const Tensor stream = program.tensor(width, true);
-  program.ops.emplace_back(Embed{selftest::random_weight({kQ3K, vocabulary, 3, 20}, width, 1), stream});
-  const auto read = [&](const std::vector<Segment>& segments, Linear::Epilogue epilogue) {
-    Linear& linear = selftest::add_linear(program, stream, segments, epilogue, false);
-    linear.norm = selftest::random_norm(width);
-    return linear.out;
+TEST_CASE("two executors can run prompts of different widths from two threads") {
+  if (skipped_without_gpu()) return;
+  const auto run_prompts = [](int rows) {
+    const Limits limits{.pages = ceil_div(rows, kPageTokens), .context = rows, .prompt_rows = rows};
+    const auto executor = make_cuda_backend({})->load(small_model(768, 509), limits);
+    SequenceState sequence{.pages = std::vector<int32_t>(limits.pages)};
+    std::iota(sequence.pages.begin(), sequence.pages.end(), 0);
+    std::set<std::vector<float>> results;
+    for (int pass = 0; pass < 300; ++pass) {
+      executor->submit({RowKind::kPrompt, {{&sequence, rows, 0}}, std::vector<int32_t>(rows, 7)});
+      executor->collect();
+      results.insert(executor->read({0, 768}, 1));
+    }
+    return results;
   };
-  const auto add = [&](Tensor in) {
-    selftest::add_linear(program, in, {{kGqh4, width, 3, 0.5F}}, kAdd, false, stream);
-  };
-  const selftest::DeltaNetShape deltanet{2, 6};
-  const Segment keys{kGqh4, deltanet.key_cols()};
-  const Tensor projected = read({keys, keys, {kGqh4, 2 * deltanet.value_cols()}, {kQ8_0, 12}}, kStore);
-  std::vector<SharedWeight>& segments = std::get<Linear>(program.ops.back()).segments;
-  segments[1] = segments[0];  // Keeps k · q away from 0; see add_deltanet.
-  add(selftest::add_deltanet(program, projected, deltanet, false));
-  add(read({{kGqh3, 1280}, {kGqh3, 1280, 4}}, kSwiGlu));
-  const selftest::AttentionShape attention{2, 6, 256, 64, false, true, true};
-  add(selftest::add_attention(program, read({{kGqh4, attention.in_cols()}}, kStore), attention, false));
-  return program;
+  // The narrow one asks for far more shared memory for the same kernel.
+  auto narrow = std::async(std::launch::async, run_prompts, 64),
+       wide = std::async(std::launch::async, run_prompts, 256);
+  const std::set<std::vector<float>> first_rows = narrow.get();
+  CHECK(first_rows.size() == 1);
+  CHECK((wide.get() == first_rows));
 }
 
 TEST_CASE("every prompt length agrees with decoding token by token, and with every other length bit for bit") {

@@ -8,6 +8,9 @@
 #include "backends/cuda/backend.h"
 #include "backends/reference/backend.h"
 #include "core/config.h"
+#if NIBBLE_CUDA
+#include "backends/cuda/built.h"
+#endif
 
 namespace nibble::selftest {
 namespace {
@@ -39,6 +42,15 @@ TEST_CASE("every cpu route and threshold has a case") {
 
 #if NIBBLE_CUDA
 TEST_CASE("every cuda route and threshold has a case") { check_coverage(make_suite("cuda", make_cuda_backend)); }
+
+#if NIBBLE_PORTABLE_KERNELS
+TEST_CASE("so have those of sm_120, which has every portable route") {
+  check_coverage(make_suite("cuda", [](BackendOptions options) {
+    options.card = "sm_120";
+    return make_cuda_backend(options);
+  }));
+}
+#endif
 
 TEST_CASE("the cuda back end passes") {
   if (const auto reason = why_no_cuda()) {

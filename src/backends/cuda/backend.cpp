@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <iterator>
+
 #include "backends/cuda/ceilings.h"
 #include "backends/cuda/decode/routes.h"
 #include "backends/cuda/executor.h"
@@ -46,7 +49,7 @@ class CudaBackend final : public Backend {
       : options_(std::move(options)),
         routes_(decode::routes().begin(), decode::routes().end()),
         card_(choose_card(options_.card)) {
-    routes_.insert(routes_.end(), prompt_routes().begin(), prompt_routes().end());
+    std::ranges::copy(prompt_routes(card_), std::back_inserter(routes_));
   }
 
   DeviceInfo device() const override {
@@ -104,6 +107,12 @@ std::optional<std::string> why_no_cuda() {
   if (capability < 80) return card + ", and the kernels need sm_80 (Ampere) or later";
   return fmt::format("{}, and this build is for sm_{}; configure it with -DNIBBLE_CARDS=sm_{}", card,
                      fmt::join(cuda::built_capabilities(), ", sm_"), capability);
+}
+
+std::string cuda_fingerprint() {
+  int driver = 0;
+  cuda::check(cudaDriverGetVersion(&driver));
+  return fmt::format("kernels {}, driver {}", NIBBLE_KERNELS_HASH, driver);
 }
 
 void require_cuda() {

@@ -5,7 +5,6 @@
 #include "backends/cuda/kernel_sets.h"
 #include "backends/cuda/prompt/portable/product.h"
 #include "backends/cuda/weights/pack.h"
-#include "core/error.h"
 #include "core/faults.h"
 
 namespace nibble::cuda {
@@ -66,7 +65,10 @@ void run_product(const Product& product, const Card& card, cudaStream_t stream) 
     if constexpr (kSet == KernelSet::kHopper) {
       (int8 ? run_int8_product : run_bf16_product)(product, stream);
     } else {
-      portable::run_bf16_product(product, card, stream);
+      const bool nvfp4 = product.operand.arithmetic == Arithmetic::kNvfp4;
+      (int8    ? portable::run_int8_product
+       : nvfp4 ? portable::run_nvfp4_product
+               : portable::run_bf16_product)(product, card, stream);
     }
   });
 }
@@ -101,9 +103,11 @@ PromptLinear::PromptLinear(const Resources& resources, int op, Arena& arena)
   if (linear.norm) preparation_ = {resources.norm_weight(op), linear.norm->epsilon};
   std::vector<float> divisors;
   for (const SharedWeight& weight : linear.segments) {
-    divisors.push_back(method_ == LinearMethod::kW4A4 ? float4_divisor(*weight) : 0);
+    divisors.push_back(route_of(method_).activations == Rounding::kFloat4 ? float4_divisor(*weight) : 0);
   }
-  // Gate and up can share a kernel only if they share their rounded input.
+  // Beside a matrix that keeps 16 bits, the scratch is laid out for that one.
+  if (method_ == LinearMethod::kBlockScaled && std::ranges::count(divisors, 0) == 0) arithmetic_ = Arithmetic::kNvfp4;
+  // Gate and up can share a kernel only if they share their rounded input, and a portable one their kind of tile.
   const bool gated = linear.epilogue == kSwiGlu;
   const auto tile = [&](int index) { return resources.weights[linear.segments[index]].format; };
   const bool unlike = gated && card_.kernels() == KernelSet::kPortable && tile(0) != tile(1);
@@ -206,11 +210,13 @@ void PromptLinear::run_slab(const Rows& in, const Rows& out, int rows, uint8_t* 
   const int stored_rows = injected("unbounded_store") && rows % kChunkTokens != 0 ? rows + 1 : rows;
   Preparation preparation = preparation_;
   for (const Launch& launch : launches_) {
+    Operand operand = layout.operand;
+    if (method_ == LinearMethod::kBlockScaled && launch.float4_divisor != 0) operand.arithmetic = Arithmetic::kNvfp4;
     if (&launch == &launches_.front() || launch.float4_divisor != preparation.float4_divisor) {
       preparation.float4_divisor = launch.float4_divisor;
-      prepare_operand(in, preparation, layout.operand, card_, stream);
+      prepare_operand(in, preparation, operand, card_, stream);
     }
-    Product product = at_width(launch.product, layout.operand, layout.expansion);
+    Product product = at_width(launch.product, operand, layout.expansion);
     product.out = unfused_cols_ > 0 ? layout.projection : out;
     product.rows = unfused_cols_ > 0 ? rows : stored_rows;
     product.partials = layout.partials;

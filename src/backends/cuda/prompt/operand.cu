@@ -108,6 +108,15 @@ class Row {
                               swizzled_offset(kChunkTokens, blockIdx.x % kChunkTokens, byte / 2)) = bytes;
   }
 
+  __device__ void store_nvfp4(int group, uint2 codes, uint8_t scale) const {
+    const int step = col(group) / kTileCols, run = col(0) % kTileCols / kRunCols, token = blockIdx.x % kChunkTokens;
+    if (step >= operand_.steps) return;
+    auto& chunk = *reinterpret_cast<Nvfp4Chunk*>(operand_.chunk(step, blockIdx.x / kChunkTokens));
+    chunk.codes[token][Nvfp4Chunk::word(run, 0)] = codes.x;
+    chunk.codes[token][Nvfp4Chunk::word(run, 1)] = codes.y;
+    chunk.scales[token][run] = scale;
+  }
+
  private:
   static constexpr int kKept = kNarrow ? 2 : 1;
 
@@ -148,29 +157,59 @@ class Row {
   Stored kept_[kKept];
 };
 
-// Makes each value its E2M1 code times the run's E4M3 scale, which is exact in bfloat16.
-__device__ __noinline__ Run round_to_nvfp4(Run run, float divisor) {
+// A run as the values of E2M1 codes, and their scale.
+struct Nvfp4Run {
+  Run levels;
+  __nv_fp8_e4m3 scale;
+
+  // It is exact in bfloat16.
+  __device__ Run values() const {
+    Run run = levels;
+#pragma unroll
+    for (float4& x : run.vectors) x = x * static_cast<float>(scale);
+    return run;
+  }
+  // Scaled so that 1 is the least normal float, a level has its code in its leading bits.
+  __device__ uint32_t codes(int half) {
+    uint32_t word = 0;
+#pragma unroll
+    for (int nibble = 0; nibble < 8; ++nibble) {
+      const uint32_t bits = __float_as_uint(__fmul_rn(levels[Nvfp4Chunk::col(half, nibble)], 0x1p-126F));
+      word |= (bits >> 22 & 7 | bits >> 28 & 8) << 4 * nibble;
+    }
+    return word;
+  }
+};
+
+__device__ __noinline__ Nvfp4Run round_to_nvfp4(Run run, float divisor) {
 #pragma unroll
   for (float4& x : run.vectors) x = unpack_bf16(pack_bf16(x));
-  const auto scale = static_cast<float>(__nv_fp8_e4m3(__fdiv_rn(__fmul_rn(divisor, run.peak()), 6)));
+  const __nv_fp8_e4m3 byte(__fdiv_rn(__fmul_rn(divisor, run.peak()), 6));
+  const auto scale = static_cast<float>(byte);
 #pragma unroll
   for (int col = 0; col < kRunCols; ++col) {
     const float exact = scale == 0 ? 0 : __fdiv_rn(__fmul_rn(run[col], divisor), scale);
     const float spacing = fabsf(exact) < 2 ? 0.5F : fabsf(exact) < 4 ? 1 : 2;
-    run[col] = fminf(fmaxf(rintf(exact / spacing) * spacing, -6), 6) * scale;
+    run[col] = fminf(fmaxf(rintf(exact / spacing) * spacing, -6), 6);
   }
-  return run;
+  return {run, byte};
 }
 
 template <bool kNarrow>
-__global__ void __launch_bounds__(kMaxWarps * 32, 2) prepare_bf16(Rows in, Preparation preparation, Operand operand) {
+__global__ void __launch_bounds__(kMaxWarps * 32, 2) prepare_floats(Rows in, Preparation preparation, Operand operand) {
   Row<kNarrow> row(in, preparation, operand);
   const float factor = preparation.norm_weight ? row.measure().norm_factor : 1;
   row.for_each_group([&](Run run, int group) {
     row.weigh(run, group);
 #pragma unroll
     for (float4& x : run.vectors) x = x * factor;
-    if (preparation.float4_divisor != 0) run = round_to_nvfp4(run, preparation.float4_divisor);
+    if (preparation.float4_divisor != 0) {
+      Nvfp4Run rounded = round_to_nvfp4(run, preparation.float4_divisor);
+      if (operand.arithmetic == Arithmetic::kNvfp4) {
+        return row.store_nvfp4(group, {rounded.codes(0), rounded.codes(1)}, rounded.scale.__x);
+      }
+      run = rounded.values();
+    }
 #pragma unroll
     for (int piece = 0; piece < 2; ++piece) {
       const uint2 low = pack_bf16(run.vectors[2 * piece]), high = pack_bf16(run.vectors[2 * piece + 1]);
@@ -246,7 +285,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 2) prepare_int8(Rows in, Prepa
 
 auto kernel_for(Arithmetic arithmetic, bool narrow) {
   if (arithmetic == Arithmetic::kInt8) return narrow ? prepare_int8<true> : prepare_int8<false>;
-  return narrow ? prepare_bf16<true> : prepare_bf16<false>;
+  return narrow ? prepare_floats<true> : prepare_floats<false>;
 }
 
 }  // namespace

@@ -10,9 +10,23 @@ namespace nibble::cuda {
 // The tokens that one instruction multiplies.
 constexpr int kChunkTokens = 64;
 
-enum class Arithmetic { kBf16, kInt8 };
+enum class Arithmetic { kBf16, kInt8, kNvfp4 };
+
+// One step of a chunk for the block-scaled instruction. Each run of 16 columns has a scale and two words of codes.
+struct Nvfp4Chunk {
+  uint32_t codes[kChunkTokens][kTileCols / 8];
+  uint8_t scales[kChunkTokens][kTileCols / 16];
+
+  // Lane q of a quad reads words 4q to 4q + 3.
+  NIBBLE_HOST_DEVICE static constexpr int word(int run, int half) { return (run % 2 * 2 + half) * 4 + run / 2; }
+  // The column of its run that a nibble holds.
+  NIBBLE_HOST_DEVICE static constexpr int col(int half, int nibble) {
+    return half * 2 + nibble % 2 + nibble / 2 % 2 * 8 + nibble / 4 * 4;
+  }
+};
 
 NIBBLE_HOST_DEVICE constexpr int chunk_bytes(Arithmetic arithmetic) {
+  if (arithmetic == Arithmetic::kNvfp4) return sizeof(Nvfp4Chunk);
   return kChunkTokens * kTileCols * (arithmetic == Arithmetic::kBf16 ? 2 : 1);
 }
 
@@ -36,8 +50,8 @@ struct TokenScale {
   float offset;  // What kWeightOffset adds to a sum of products.
 };
 
-// For each step, each chunk's values in the layout of swizzled_offset, so that one bulk copy fetches any run of
-// chunks. The last chunk is filled up with rows of zeros.
+// For each step, each chunk's values in the layout of swizzled_offset or Nvfp4Chunk, so that one bulk copy fetches any
+// run of chunks. The last chunk is filled up with rows of zeros.
 struct Operand {
   Arithmetic arithmetic;
   int rows;
@@ -66,7 +80,7 @@ struct Operand {
 struct Preparation {
   const float* norm_weight;  // Padded with zeros; null if there is no norm.
   float epsilon;
-  float float4_divisor;  // If not 0, bfloat16 values are first rounded to NVFP4 under this calibrated divisor.
+  float float4_divisor;  // If not 0, values are first rounded to NVFP4 under this calibrated divisor.
 };
 
 void prepare_operand(const Rows& in, const Preparation& preparation, const Operand& operand, const Card& card,

@@ -1,36 +1,13 @@
+#include "backends/cuda/prompt/int8_sums.cuh"
 #include "backends/cuda/prompt/product.cuh"
-#include "backends/cuda/weights/int8.cuh"
 
 namespace nibble::cuda {
 namespace product {
 namespace {
 
-// A worker holds eight sums for each batch of 16 tokens.
-constexpr int kBatchTokens = 16;
-constexpr int kBatchSums = kBatchTokens / 2;
-constexpr int kChunkBatches = kChunkTokens / kBatchTokens;
-
 __device__ __forceinline__ Finisher<Arithmetic::kInt8> finisher_for(const Product& product, const Strip& strip,
                                                                     Pair inverses, Gates& gates) {
-  const auto step = [&](float inverse) {
-    return inverse == 0 ? 0 : fast_inverse(inverse) * fast_inverse(kRunCols * strip.segment->matrix.denominator);
-  };
-  return {product, strip, {step(inverses.x), step(inverses.y)}, gates};
-}
-
-template <int kSums>
-__device__ __forceinline__ void to_floats(const Operand& operand, const uint32_t (&sums)[kSums], int first_token,
-                                          float (&y)[kSums]) {
-  const auto* scales = reinterpret_cast<const float4*>(operand.scales + first_token) + lane_index() % 4;
-#pragma unroll
-  for (int i = 0; i < kSums; i += 4) {
-    const float4 two = scales[i];
-    const TokenScale tokens[2] = {{two.x, two.y}, {two.z, two.w}};
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      y[i + k] = fmaf(static_cast<int32_t>(sums[i + k]), tokens[k % 2].unit, tokens[k % 2].offset);
-    }
-  }
+  return {product, strip, row_steps(strip.segment->matrix, inverses), gates};
 }
 
 // The thread's first four sums of a part. Each next four are kWorkers further on.
@@ -76,11 +53,7 @@ class Int8Worker {
 
 #pragma unroll
     for (int batch = 0; batch < kChunks * kChunkBatches; ++batch) {
-      const uint4 four = stage.multipliers[batch * 4];
-      const uint32_t multipliers[2][2] = {{four.x, four.y}, {four.z, four.w}};
-      uint32_t* sums = sums_[batch / kChunkBatches] + batch % kChunkBatches * kBatchSums;
-#pragma unroll
-      for (int i = 0; i < kBatchSums; ++i) sums[i] *= multipliers[i / 4][i % 2];
+      rescale_batch(sums_[batch / kChunkBatches] + batch % kChunkBatches * kBatchSums, stage.multipliers[batch * 4]);
     }
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) pin(sums_[chunk]);

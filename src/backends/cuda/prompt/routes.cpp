@@ -17,6 +17,7 @@ constexpr std::array kRoutes = {
     Route{"linear", "linear.int8", kInt8Rows, kInt8},
     Route{"linear", "linear.int8_expanded", kInt8Rows, kInt8},
     Route{"linear", "linear.w4a4", kBfloat16, kFloat4},
+    Route{"linear", "linear.block_scaled", kBfloat16, kFloat4, true},
     Route{"linear", "linear.int8_127", kInt8Rows, kInt8},
     Route{"linear", "linear.int8_unfused", kInt8Rows, kInt8},
     Route{"embed", "embed.prompt", kBfloat16, kFloat32},
@@ -29,16 +30,21 @@ constexpr std::array kRoutes = {
     Route{"shift", "shift.prompt", kFloat32, kFloat32},
 };
 
+bool has_block_scaled(const Card& card) { return card.capability == 120; }
+
 // The range guard. Only GQH4 has grids whose largest level is more than 127 times their smallest.
 bool fits_int8(const SharedWeight& weight) {
   if (weight->format != Format::kGqh4 || injected("range_guard_defeated")) return true;
   return kGqh4Magnitudes[weight->load().header.grid][0] * 127 >= 1;
 }
 
-bool can_serve(LinearMethod method, const Linear& op, const Card& card) {
+bool can_serve(LinearMethod method, const Linear& op, const BackendOptions& options, const Card& card) {
   const auto any = [&](auto holds) { return std::ranges::any_of(op.segments, holds); };
   switch (method) {
     case LinearMethod::kBf16: return true;
+    case LinearMethod::kBlockScaled:
+      if (!has_block_scaled(card) || std::ranges::count(options.armed_routes, route_of(method).name) == 0) return false;
+      [[fallthrough]];
     case LinearMethod::kW4A4: return any([](const SharedWeight& weight) { return float4_divisor(*weight) != 0; });
     case LinearMethod::kInt8Full:
       if (!any([](const SharedWeight& weight) { return has_grid(weight->format); })) return false;
@@ -48,12 +54,16 @@ bool can_serve(LinearMethod method, const Linear& op, const Card& card) {
       break;
     default: break;
   }
-  return card.kernels() == KernelSet::kHopper && std::ranges::all_of(op.segments, fits_int8);
+  return std::ranges::all_of(op.segments, fits_int8);
 }
 
 }  // namespace
 
-std::span<const Route> prompt_routes() { return kRoutes; }
+std::vector<Route> prompt_routes(const Card& card) {
+  std::vector<Route> routes(kRoutes.begin(), kRoutes.end());
+  if (!has_block_scaled(card)) routes.erase(routes.begin() + static_cast<int>(LinearMethod::kBlockScaled));
+  return routes;
+}
 
 const Route& route_of(LinearMethod method) { return kRoutes[static_cast<int>(method)]; }
 
@@ -66,13 +76,15 @@ float float4_divisor(const Weight& weight) {
 }
 
 LinearMethod linear_method(const Linear& op, int rows, const BackendOptions& options, const Card& card) {
+  const auto serves = [&](LinearMethod method) { return can_serve(method, op, options, card); };
   const auto* forced = std::ranges::find(kRoutes, options.forced_route, &Route::name);
   if (forced != kRoutes.end() && forced->op == "linear") {
-    if (const auto method = static_cast<LinearMethod>(forced - kRoutes.begin()); can_serve(method, op, card))
-      return method;
+    if (const auto method = static_cast<LinearMethod>(forced - kRoutes.begin()); serves(method)) return method;
   }
-  if (options.activations == Activations::k4 && can_serve(LinearMethod::kW4A4, op, card)) return LinearMethod::kW4A4;
-  if (options.activations == Activations::k16 || !can_serve(LinearMethod::kInt8, op, card)) return LinearMethod::kBf16;
+  for (const LinearMethod method : {LinearMethod::kBlockScaled, LinearMethod::kW4A4}) {
+    if (options.activations == Activations::k4 && serves(method)) return method;
+  }
+  if (options.activations == Activations::k16 || !serves(LinearMethod::kInt8)) return LinearMethod::kBf16;
   return is_wide(rows) ? LinearMethod::kInt8Expanded : LinearMethod::kInt8;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <span>
+#include <vector>
 
 #include "backends/cuda/runtime.h"
 
@@ -11,12 +11,13 @@ enum class LinearMethod {
   kInt8,
   kInt8Expanded,  // Writes the integers to memory first, and gives the same bits.
   kW4A4,          // For the NVFP4 segments that have an input scale; any others run in bfloat16.
+  kBlockScaled,   // The same on sm_120's own instruction.
   // Variants of kInt8, taken only when forced: the arms that it is measured against.
   kInt8Full,  // With the denominator 127 for every grid.
   kInt8Unfused,
 };
 
-std::span<const Route> prompt_routes();
+std::vector<Route> prompt_routes(const Card& card);
 const Route& route_of(LinearMethod method);
 
 // Beyond this, decoding each weight once pays for writing it out; from `bench ops --all-routes` on an H100.

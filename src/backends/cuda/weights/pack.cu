@@ -25,7 +25,9 @@ __global__ void __launch_bounds__(kBandTiles * 32)
 
 template <typename F, typename... Fs>
 Format tile_format(FormatList<Fs...> /*among*/) {
-  static_assert((std::is_same_v<TileOf<F>, TileOf<Fs>> + ...) == 1, "list each kind of tile once in TileFormats");
+  constexpr bool kOnlyFormat = sizeof...(Fs) == 1;
+  static_assert(kOnlyFormat || (std::is_same_v<TileOf<F>, TileOf<Fs>> + ...) == 1,
+                "list each kind of tile once in TileFormats");
   Format found{};
   ((found = std::is_same_v<TileOf<F>, TileOf<Fs>> ? Fs::kFormat : found), ...);
   return found;

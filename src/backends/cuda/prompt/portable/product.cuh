@@ -12,6 +12,7 @@ namespace nibble::cuda::portable {
 
 using product::kChunkSums;
 
+constexpr int kChunkEights = kChunkTokens / 8;  // An instruction takes eight tokens.
 constexpr int kWarpTiles = 2;
 constexpr int kThreads = kPanelStrips * kStripTiles / kWarpTiles * 32;
 
@@ -42,6 +43,28 @@ struct Side {
   __device__ int stride() const { return matrix().stage_bytes(tile / kBandTiles); }
 };
 
+// What a worker is made from.
+struct Block {
+  const Product& product;
+  Item item;
+  Side sides[kWarpTiles];
+  uint8_t* stages;
+
+  __device__ uint8_t* table_memory(int table) const { return stages + kStages * kStageBytes + table * kTableBytes; }
+  __device__ PairTable table(int side) const { return PairTable(table_memory(sides[side].segment->table)); }
+};
+
+// The part of a worker that arithmetics with float32 sums share.
+struct FloatSums {
+  float sums[kWarpTiles][kPairChunks * kChunkEights][4] = {};
+
+  __device__ static float2 steps(int /*side*/) { return {1, 1}; }
+  __device__ __forceinline__ void read(int side, int chunk, float (&y)[kChunkSums]) const {
+#pragma unroll
+    for (int i = 0; i < kChunkSums; ++i) y[i] = sums[side][chunk * kChunkEights + i / 4][i % 4];
+  }
+};
+
 // The block's tokens on their way through shared memory. A stage holds kBytes of each chunk: a step, or part of one.
 template <Arithmetic kArithmetic>
 class Tokens {
@@ -62,7 +85,7 @@ class Tokens {
   __device__ __forceinline__ uint32_t await(int part) {
     const uint32_t offset = kStepStages == kStages ? part * kStageBytes : offset_;
     wait_for_copies();
-    __syncthreads();
+    sync_threads(1, kThreads);  // Warps whose formats differ meet here from different loops.
     --left_;
     offset_ = offset ^ kStageBytes;
     start<kChunks>((part + 1) % kStepStages);
@@ -97,8 +120,8 @@ class Tokens {
 // Each round of products also loads the next round's tokens and decodes some weights for later. Left to order that by
 // itself, the assembler starts every load at once and runs out of registers.
 template <int kChunks, int kInstructions>
-__device__ __forceinline__ void multiply_step(const LaneRows& rows, auto await, auto decode, auto add) {
-  constexpr int kEights = 2, kRounds = kChunks * kChunkTokens / 8 / kEights;  // For each pair of instructions.
+__device__ __forceinline__ void multiply_step(const LaneRows& rows, auto await, auto reload, auto decode, auto add) {
+  constexpr int kEights = 2, kRounds = kChunks * kChunkEights / kEights;  // For each pair of instructions.
   uint32_t weights[2][2 * kWarpTiles][4], tokens[2][kEights][4], stage = 0;
   const auto decode_part = [&](int pair, int i) { decode(i % 2, 2 * pair + i / 2, weights[pair % 2][i]); };
   const auto load = [&](int index) {
@@ -115,47 +138,45 @@ __device__ __forceinline__ void multiply_step(const LaneRows& rows, auto await, 
     if (index % (2 * kRounds) == 0) stage = await(pair / 2), load(index);
     if ((index + 1) % (2 * kRounds) != 0) load(index + 1);
     if (2 * pair + 2 < kInstructions && round % (kRounds / 4) == 0) decode_part(pair + 1, round / (kRounds / 4));
+    if (2 * pair + 2 == kInstructions && round == 0) reload();
 #pragma unroll
     for (int i = 0; i < 2 * kEights * kWarpTiles; ++i) {
       const int side = i % 2, eight = i / 2 % kEights, second = i / 2 / kEights;
       const uint32_t* b = tokens[index % 2][eight] + 2 * second;
       add(side, round * kEights + eight, weights[pair % 2][2 * second + side], b[0], b[1]);
     }
+    __syncwarp();
   }
 }
 
-// Takes a worker through the steps. Tiles are loaded a step ahead, unless they are too large to hold twice.
+// Takes a worker through the steps. It calls `reload` once it is done with the tiles; the next are in L2 by then.
 template <typename Tile, int kChunks, typename Worker>
 __device__ __forceinline__ void run_steps(Worker& worker, const Side (&sides)[kWarpTiles], auto& tokens) {
-  constexpr bool kAhead = Tile::kBytes <= 2304;
   const uint32_t lane = held_thread_index() % 32;
   const uint8_t* sources[kWarpTiles] = {sides[0].first_tile(), sides[1].first_tile()};
   const int stride = sides[0].stride(), steps = sides[0].matrix().steps;
-  Tile next[kWarpTiles];
-  const auto load = [&](bool moves_on) {
+  Tile tiles[kWarpTiles];
+  const auto load = [&](int step) {
 #pragma unroll
     for (int side = 0; side < kWarpTiles; ++side) {
       __builtin_assume(__isGlobal(sources[side]));
-      next[side].load(sources[side], lane);
-      sources[side] += moves_on ? stride : 0;
+      tiles[side].load(sources[side], lane);
+      sources[side] += step + 1 < steps ? stride : 0;
+      prefetch(sources[side] + min(lane * 128, Tile::kBytes - 1));
     }
   };
-  if constexpr (kAhead) load(steps > 1);
+  load(0);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    if constexpr (!kAhead) load(true);
-    Tile tiles[kWarpTiles] = {next[0], next[1]};
-    worker.template step<kChunks>(tiles, step, [&](int part) {
-      if (kAhead && part + 1 == tokens.kStepStages) load(step + 2 < steps);
-      return tokens.template await<kChunks>(part);
-    });
+    worker.template step<kChunks>(
+        tiles, step, [&](int part) { return tokens.template await<kChunks>(part); }, [&] { load(step + 1); });
   }
 }
 
 // `worker.read(side, chunk, y)` gives sums as floats, which still lack `worker.steps(side)` and the matrix's scales.
 template <typename Worker>
-__device__ __forceinline__ void finish(const Product& product, const Item& item, const Side (&sides)[kWarpTiles],
-                                       const Worker& worker) {
+__device__ __forceinline__ void finish(const Block& block, const Worker& worker) {
+  const auto& [product, item, sides, stages] = block;
   if (!sides[0].real) return;
   const product::RowFactors factors[kWarpTiles] = {{*sides[0].segment, sides[0].lane_row(), worker.steps(0)},
                                                    {*sides[1].segment, sides[1].lane_row(), worker.steps(1)}};
@@ -182,22 +203,23 @@ __device__ __forceinline__ void finish(const Product& product, const Item& item,
 template <typename Worker>
 __global__ void __launch_bounds__(kThreads, 1) multiply(const __grid_constant__ Product product, Grid grid) {
   extern __shared__ __align__(1024) uint8_t stages[];
-  uint8_t* tables = stages + kStages * kStageBytes;
   const Item item = grid.item(blockIdx.x);
   Tokens<Worker::kArithmetic> tokens(product.operand, item, stages);
-  const Side sides[kWarpTiles] = {{product, item.panel, 0}, {product, item.panel, 1}};
-  for (int table = 0; table < product.tables; ++table) {
-    fill_table(tables + table * kTableBytes, product.segments[product.table_segments[table]].matrix, threadIdx.x,
-               kThreads);
+  const Block block{product, item, {{product, item.panel, 0}, {product, item.panel, 1}}, stages};
+  if constexpr (Worker::kArithmetic != Arithmetic::kNvfp4) {
+    for (int table = 0; table < product.tables; ++table) {
+      const PackedMatrix& matrix = product.segments[product.table_segments[table]].matrix;
+      fill_table(block.table_memory(table), matrix, threadIdx.x, kThreads);
+    }
+    __syncthreads();
   }
-  __syncthreads();
-  Worker worker(product, item, sides, stages, tables);
+  Worker worker(block);
   worker.visit_tile(
-      sides[0].matrix().format, [&]<typename Tile>() __attribute__((always_inline)) {
-        item.chunks == kPairChunks ? run_steps<Tile, kPairChunks>(worker, sides, tokens)
-                                   : run_steps<Tile, 1>(worker, sides, tokens);
+      block.sides[0].matrix().format, [&]<typename Tile>() __attribute__((always_inline)) {
+        item.chunks == kPairChunks ? run_steps<Tile, kPairChunks>(worker, block.sides, tokens)
+                                   : run_steps<Tile, 1>(worker, block.sides, tokens);
       });
-  finish(product, item, sides, worker);
+  finish(block, worker);
 }
 
 template <typename Worker>

@@ -45,5 +45,7 @@ Grid plan_grid(const Product& product, const Card& card);
 
 // A warp multiplies a tile of gate and one of up in one loop, so for SwiGLU the two must have the same kind of tile.
 void run_bf16_product(const Product& product, const Card& card, cudaStream_t stream);
+void run_int8_product(const Product& product, const Card& card, cudaStream_t stream);
+void run_nvfp4_product(const Product& product, const Card& card, cudaStream_t stream);
 
 }  // namespace nibble::cuda::portable
