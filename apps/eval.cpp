@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 
 #include <charconv>
+#include <filesystem>
 #include <limits>
 
 #include "commands.h"
@@ -110,7 +111,27 @@ std::unique_ptr<StoredReference> open_stored_reference(const EvalFlags& flags) {
   return std::make_unique<StoredReference>(*flags.reference, flags.windows.most);
 }
 
+// An output may not replace another file of the command, nor one in a model's folder.
+void check_outputs(const EvalFlags& flags) {
+  namespace fs = std::filesystem;
+  const std::array<std::optional<std::string>, 6> paths = {flags.saved_reference, flags.logits, flags.model,
+                                                           flags.reference,       flags.text,   flags.ids};
+  for (size_t index = 0; index < 2; ++index) {
+    const std::optional<std::string>& output = paths[index];
+    for (const std::optional<std::string>& other : std::span(paths).subspan(index + 1)) {
+      if (!output || !other || output->empty()) continue;
+      std::error_code absent;
+      const fs::path whole = fs::absolute(*output).lexically_normal();
+      if (whole == fs::absolute(*other, absent).lexically_normal() || fs::equivalent(whole, *other, absent) ||
+          (is_file(whole) && fs::equivalent(whole.parent_path(), *other, absent))) {
+        throw InvalidInput("writing {} would destroy {}; choose another name", *output, *other);
+      }
+    }
+  }
+}
+
 void eval(EvalFlags& flags) {
+  check_outputs(flags);
   std::unique_ptr<StoredReference> stored = open_stored_reference(flags);
   const auto model = open_model(flags.model, progress_bar());
   const auto original = flags.reference && !stored ? open_model(*flags.reference, progress_bar()) : nullptr;

@@ -23,13 +23,13 @@ std::string find_scripts() {
 
 void hand_over(const CLI::App& command) {
   const char* chosen = std::getenv("NIBBLE_PYTHON");
-  // -I keeps the current folder's files from standing in for Python's modules.
+  // The scripts take the current folder's place on the path, so that its files cannot stand in for Python's modules.
   std::vector<std::string> words = {
       chosen ? chosen : "python3",
-      "-I",
+
       "-B",
       "-c",
-      "import sys; sys.path.insert(0, sys.argv.pop(1)); from nibble_eval.commands import main; main()",
+      "import sys; sys.path[0] = sys.argv.pop(1); from nibble_eval.commands import main; main()",
       find_scripts(),
       command.get_name()};
   for (const std::string& word : command.remaining()) words.push_back(word);

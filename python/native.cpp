@@ -12,6 +12,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "lock.h"
 #include "stream.h"
 
 namespace nibble::python {
@@ -23,7 +24,7 @@ using namespace nb::literals;
 using Path = std::filesystem::path;
 using Tokens = std::vector<int32_t>;
 using Conversation = std::variant<std::string, std::vector<std::map<std::string, std::string>>>;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using Unlocked = nb::call_guard<WithoutLock>;
 
 constexpr std::chrono::milliseconds kSignalInterval(50);
 
@@ -35,6 +36,18 @@ struct SessionHandle {
   std::shared_ptr<Session> session;
 
   const Model& model() const { return *session->model(); }
+  ~SessionHandle() {
+    const WithoutLock unlocked;
+    session.reset();
+  }
+};
+
+struct StreamHandle : Stream {
+  using Stream::Stream;
+  ~StreamHandle() {
+    const WithoutLock unlocked;
+    finish();
+  }
 };
 
 void raise_in_python(const char* kind, const char* message) {
@@ -55,7 +68,7 @@ void translate(const std::exception_ptr& failure, void* /*payload*/) {
 }
 
 void check_signals() {
-  const nb::gil_scoped_acquire lock;
+  const WithLock lock;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
@@ -84,7 +97,7 @@ Tokens prompt_for(const Model& model, const Conversation& conversation, std::opt
   std::vector<Message> messages;
   for (const auto& fields : std::get<1>(conversation)) {
     if (fields.size() != 2 || !fields.contains("role") || !fields.contains("content")) {
-      const nb::gil_scoped_acquire lock;
+      const WithLock lock;
       raise_in_python("InvalidInput", "a message must have a role and a content, and no other key");
       throw nb::python_error();
     }
@@ -130,14 +143,16 @@ void bind_answers(nb::module_& module) {
       .def_ro("reused_tokens", &Answer::reused_tokens, "Of the prompt; the session held them already.")
       .def_ro("prompt_ms", &Answer::prompt_ms, "Until the first token.")
       .def_ro("decode_ms", &Answer::decode_ms, "From the first token to the last.")
+      .def_ro("drafted", &Answer::drafted, "Tokens, by their position in a round's block.")
+      .def_ro("accepted", &Answer::accepted, "Next to none means that the drafter is not this model's.")
       .def("__str__", [](const Answer& self) { return self.text; });
 
-  const auto itself = [](Stream& self) -> Stream& { return self; };
-  nb::class_<Stream>(module, "Stream", "An answer in the making, which yields its text. Dropping it cancels it.")
+  const auto itself = [](StreamHandle& self) -> StreamHandle& { return self; };
+  nb::class_<StreamHandle>(module, "Stream", "An answer in the making, which yields its text. Dropping it cancels it.")
       .def("__iter__", itself, nb::rv_policy::reference)
       .def(
           "__next__",
-          [](Stream& self) {
+          [](StreamHandle& self) {
             for (bool ended = false; !ended;) {
               await(self, true);
               ended = self.wait({}, false);
@@ -149,14 +164,16 @@ void bind_answers(nb::module_& module) {
           Unlocked())
       .def(
           "result",
-          [](Stream& self) {
+          [](StreamHandle& self) {
             await(self, false);
             return self.answer();
           },
           Unlocked(), "Waits for the end, and returns the whole answer.")
-      .def("cancel", &Stream::cancel, "Ends the answer at the next token. What came before stays.")
+      .def(
+          "cancel", [](StreamHandle& self) { self.cancel(); },
+          "Ends the answer at the next token. What came before stays.")
       .def("__enter__", itself, nb::rv_policy::reference)
-      .def("__exit__", [](Stream& self, const nb::args& /*failure*/) { self.cancel(); });
+      .def("__exit__", [](StreamHandle& self, const nb::args& /*failure*/) { self.cancel(); });
 }
 
 // A method that streams the continuation of `make_prompt(model, inputs...)`, with the keywords of an answer.
@@ -170,7 +187,7 @@ void bind_generator(nb::class_<SessionHandle>& type, const char* name, MakePromp
     AnswerOptions options{.sampling = {temperature, top_k, top_p, min_p, repetition, presence, frequency, seed},
                           .ignore_eos = ignore_eos};
     if (max_tokens) options.max_tokens = *max_tokens;
-    return std::make_unique<Stream>(self.session, make_prompt(self.model(), inputs...), options);
+    return std::make_unique<StreamHandle>(self.session, make_prompt(self.model(), inputs...), options);
   };
   const auto none = nb::none();
   type.def(name, start, extras..., "max_tokens"_a = none, "temperature"_a = none, "top_k"_a = none, "top_p"_a = none,
@@ -181,7 +198,7 @@ void bind_generator(nb::class_<SessionHandle>& type, const char* name, MakePromp
 nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(const SessionHandle& self, const Tokens& tokens, int64_t rows) {
   auto values = std::make_unique<std::vector<float>>();
   {
-    const nb::gil_scoped_release unlocked;
+    const WithoutLock unlocked;
     *values = self.session->logits(tokens, rows, interruptible({}));
   }
   const nb::capsule owner(values.get(), [](void* held) noexcept { delete static_cast<std::vector<float>*>(held); });
@@ -247,6 +264,7 @@ void bind_quantize(nb::module_& module) {
 
 NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace nibble::python;
+  nb::set_leak_warnings(false);  // What a daemon thread holds at exit is no leak.
   nb::register_exception_translator(translate);
   module.attr("__version__") = nibble_version();
   bind_model(module);

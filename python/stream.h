@@ -43,6 +43,12 @@ class Stream {
 
   void cancel() { thread_.request_stop(); }
 
+  // The slow part of destruction: it waits for the step in progress, and may be the last to hold the session.
+  void finish() {
+    thread_ = {};
+    session_.reset();
+  }
+
  private:
   template <typename Change>
   void publish(const Change& change) {

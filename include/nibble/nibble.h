@@ -128,6 +128,8 @@ typedef struct nibble_answer {
   int32_t reused_tokens;  // Of the prompt; the session held them already.
   double prompt_ms;       // Until the first token.
   double decode_ms;       // From the first token to the last.
+  int32_t drafted_tokens;
+  int32_t accepted_tokens;  // Next to none means that the drafter is not this model's.
 } nibble_answer;
 
 // Continues the prompt. A prompt that extends the last one and its answer costs only what is new. `answer` may be null.

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nibble_eval import Refusal
-from nibble_eval.comparison import conclude, pair
+from nibble_eval.comparison import conclude, measure_floor, pair
 from nibble_eval.endpoint import GREEDY, UNOFFICIAL_GREEDY, Endpoint
 from nibble_eval.extract import extract_code
 from nibble_eval.files import Reply, Run, Task, digest, read_tasks
@@ -117,7 +117,7 @@ def grade(options: argparse.Namespace) -> None:
 
 def compare(options: argparse.Namespace) -> None:
     pairing = pair(options.first, options.second)
-    floor = pair(options.first, options.repeat) if options.repeat else None
+    floor = measure_floor(options.first, options.second, options.repeat) if options.repeat else None
     better, conclusion = conclude(pairing, floor)
     if options.json:
         print(json.dumps(asdict(pairing) | {"floor": floor and asdict(floor), "better": better}))

@@ -51,6 +51,13 @@ def pair(first: Path, second: Path) -> Pairing:
     return Pairing(len(ours), passed, identical, only_first, only_second, mcnemar(len(only_first), len(only_second)))
 
 
+def measure_floor(first: Path, second: Path, repeat: Path) -> Pairing:
+    floor = pair(first, repeat)
+    if repeat.samefile(second) or Run.load(first).request != Run.load(repeat).request:
+        raise Refusal(f"{repeat} must be a third run, with the model and the settings of {first}")
+    return floor
+
+
 def conclude(pairing: Pairing, floor: Pairing | None) -> tuple[str | None, str]:
     """The better run, "first" or "second", if there is one, and a sentence that says why."""
     lead = pairing.passed[0] - pairing.passed[1]

@@ -2,10 +2,10 @@
 
 import json
 import os
+import re
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
-from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 from nibble_eval import Refusal
@@ -21,16 +21,18 @@ MAX_REPLY_BYTES = 16 << 20
 
 class Endpoint:
     def __init__(self, url: str, timeout_seconds: float) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.query:
+        parts = re.fullmatch(r"(https?://(?:[\w.-]+|\[[0-9a-f:]+\])(?::\d+)?)(/[\w./%~-]*)?", url, re.ASCII | re.I)
+        if not parts:
             raise Refusal("--url must look like http://HOST:PORT/v1; a key goes in OPENAI_API_KEY")
-        path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        self.url = f"{parts.scheme}://{parts.netloc}{path}"
+        self.url = parts[1] + ((parts[2] or "").rstrip("/").removesuffix("/chat/completions") or "/v1")
         self.timeout_seconds = timeout_seconds
 
     def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        request = Request(self.url + route, data, {"Content-Type": "application/json"})
+        try:
+            request = Request(self.url + route, data, {"Content-Type": "application/json"})
+        except ValueError as error:
+            raise Refusal(f"--url is not an address: {error}") from None
         if key := "".join(os.environ.get("OPENAI_API_KEY", "").split()):
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         try:

@@ -12,12 +12,12 @@ def fenced_blocks(text: str) -> list[str]:
     blocks: list[list[str]] = []
     opening = None
     for line in re.split(r"\r\n?|\n", text):
-        fence = FENCE.fullmatch(line)
         if opening is None:
-            if fence:
+            if fence := FENCE.fullmatch(line):
                 opening = fence[1]
                 blocks.append([])
-        elif fence and fence[1].startswith(opening) and not fence[2].strip():
+        elif line.rstrip().endswith(opening) and opening not in (code := line.rstrip().rstrip(opening[0])):
+            blocks[-1].append(code)
             opening = None
         else:
             blocks[-1].append(line)

@@ -97,7 +97,8 @@ class Run:
     def save(self, path: Path) -> None:
         partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
         try:
-            partial.write_text(json.dumps(asdict(self), indent=1) + "\n", encoding="utf-8")
+            data = json.dumps(asdict(self), indent=1).encode() + b"\n"
+            partial.write_bytes(gzip.compress(data) if path.suffix.lower() == ".gz" else data)
             partial.replace(path)
         except OSError as error:
             raise Refusal(f"cannot write {path}: {error.strerror}") from None

@@ -4,6 +4,8 @@ It reads a job from standard input, and reports on standard error, a line at a t
 runs, "base" once the original HumanEval's inputs have passed, and last the verdict.
 """
 
+import __future__
+
 import ast
 import contextlib
 import copy
@@ -13,26 +15,32 @@ import os
 import random
 import resource
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
 
 def statements(code: str) -> list[ast.stmt]:
-    """Those before the first syntax error, since a reply may be cut off or go on in prose."""
+    """Those before the first that has a syntax error, since a reply may be cut off or go on in prose."""
     lines = code.split("\n")
     while True:
         try:
             return ast.parse("\n".join(lines)).body
         except SyntaxError as error:
-            del lines[max(1, min(error.lineno or 1, len(lines))) - 1 :]
+            starts = [at for at, line in enumerate(lines[: error.lineno or 1]) if line[:1].strip() not in ("", "#")]
+            del lines[max(starts, default=0) :]
 
 
-def define(task: dict[str, Any], blocks: list[str], names: dict[str, Any]) -> Callable[..., Any]:
+def define(task: dict[str, Any], blocks: list[str]) -> Callable[..., Any]:
+    names = vars(sys.modules.setdefault("solution", types.ModuleType("solution")))  # Dataclasses look it up.
+    flags = 0
     exec(task["prompt"], names)  # Its imports and helpers.
     del names[task["entry_point"]]
     for statement in itertools.chain(*map(statements, blocks)):
         with contextlib.suppress(Exception, SystemExit):  # An example that fails is not the function's fault.
-            exec(compile(ast.Module([statement], []), "solution", "exec"), names)
+            code = compile(ast.Module([statement], []), "solution", "exec", flags)
+            flags |= code.co_flags & __future__.annotations.compiler_flag
+            exec(code, names)
     function: Callable[..., Any] = names[task["entry_point"]]
     return function
 
@@ -65,7 +73,7 @@ def judge(task: dict[str, Any], blocks: list[str], report: Callable[[str], objec
     report("ready")
     random.seed(0)
     try:
-        solution = define(task, blocks, {"__name__": "solution"})
+        solution = define(task, blocks)
     except (KeyError, ValueError, RecursionError, MemoryError):
         return "no function"
     try:

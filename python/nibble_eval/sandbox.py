@@ -24,16 +24,29 @@ POLL_SECONDS = 0.05
 ENVIRONMENT = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1", "LC_ALL": "C.UTF-8"}
 REMEDY = "--no-sandbox runs it with all your rights, which suits only a machine that you can throw away"
 
-# Each machine's audit number, and its calls that would get round the limits of a process: clone, clone3, shmget and
-# msgget, and fork and vfork where they exist.
-FORBIDDEN_CALLS = {"x86_64": (0xC000003E, [56, 435, 29, 68, 57, 58]), "aarch64": (0xC00000B7, [220, 435, 194, 186])}
+# Calls that would get round the limits of a process, or open up more of the kernel, by their numbers on each machine.
+MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+FORBIDDEN_CALLS = {
+    "clone": (56, 220),
+    "clone3": (435, 435),
+    "fork": (57, None),
+    "vfork": (58, None),
+    "unshare": (272, 97),
+    "setns": (308, 268),
+    "shmget": (29, 194),
+    "semget": (64, 190),
+    "msgget": (68, 186),
+    "mq_open": (240, 180),
+    "io_uring_setup": (425, 425),
+}
 
 
 def seccomp_filter() -> bytes:
     """A classic BPF program. Each instruction is an opcode, the jumps if true and if false, and an operand."""
     load, if_equal, if_at_least, finish = 0x20, 0x15, 0x35, 0x06
     allow, fail = 0x7FFF0000, 0x00050000 | errno.EPERM
-    machine, calls = FORBIDDEN_CALLS[platform.machine()]
+    machine, column = MACHINES[platform.machine()], list(MACHINES).index(platform.machine())
+    calls = [call for numbers in FORBIDDEN_CALLS.values() if (call := numbers[column])]
     program = [(load, 0, 0, 4), (if_equal, 0, len(calls) + 3, machine), (load, 0, 0, 0)]
     program += [(if_at_least, len(calls) + 1, 0, 1 << 30)]  # The x32 numbers.
     program += [(if_equal, len(calls) - index, 0, call) for index, call in enumerate(calls)]
@@ -50,7 +63,7 @@ def site_folders() -> list[str]:
 def bubblewrap(rules: IO[bytes], info: IO[bytes]) -> list[str]:
     """No network, no other process, nothing to write to, and of the host's files only the system's and Python's."""
     program = shutil.which("bwrap")
-    if not program or platform.machine() not in FORBIDDEN_CALLS:
+    if not program or platform.machine() not in MACHINES:
         raise Refusal(f"generated code needs a sandbox; install bubblewrap. {REMEDY}")
     command = [program, "--unshare-all", "--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
     prefix = os.path.realpath(sys.base_prefix)

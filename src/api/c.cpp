@@ -1,6 +1,7 @@
 // nibble.h, in terms of nibble.hpp.
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 
 #include "core/config.h"
 #include "core/error.h"
@@ -33,6 +34,9 @@ nibble_status guarded(const Work& work) {
   } catch (const std::exception& error) {
     last_error = error.what();
     return dynamic_cast<const Cancelled*>(&error) ? NIBBLE_CANCELLED : nibble::status_of(error);
+  } catch (...) {
+    last_error = "a callback threw an exception";
+    return NIBBLE_FAILED;
   }
 }
 
@@ -198,7 +202,9 @@ nibble_status nibble_generate(nibble_session* session, const int32_t* prompt, si
                .seed = static_cast<int64_t>(result.seed),
                .reused_tokens = result.reused_tokens,
                .prompt_ms = result.prompt_ms,
-               .decode_ms = result.decode_ms};
+               .decode_ms = result.decode_ms,
+               .drafted_tokens = std::reduce(result.drafted.begin(), result.drafted.end()),
+               .accepted_tokens = std::reduce(result.accepted.begin(), result.accepted.end())};
   });
 }
 

@@ -70,20 +70,13 @@ struct Session::State {
   State(std::shared_ptr<const Model> its_model, Engine its_engine)
       : model(std::move(its_model)), engine(std::move(its_engine)), sequence(engine.start()) {}
 
-  // After an exception, such as a callback's, the sequence may be in the middle of a step.
-  template <typename Work>
-  auto or_start_over(const Work& work) {
-    try {
-      return work();
-    } catch (...) {
-      sequence.clear();
-      throw;
-    }
-  }
+  // A prompt that is resumed inside a page need not keep its bits.
+  bool ends_with_whole_prompt_page() const { return !holds_answer && sequence.length() % kPageTokens == 0; }
 
   std::shared_ptr<const Model> model;
   Engine engine;
   Sequence sequence;
+  bool holds_answer = false;  // Whether the sequence has gone on past a prompt.
   std::timed_mutex turn;
 };
 
@@ -117,7 +110,9 @@ Answer Session::generate(std::span<const int32_t> prompt, const AnswerOptions& o
     if (options.on_text && !piece.empty()) options.on_text(piece);
   };
   Utf8Stream stream;
+  bool begun = false;
   request.on_token = [&](int32_t token) {
+    begun = state_->holds_answer = true;
     if (options.ignore_eos || !tokenizer.is_stop(token)) say(stream.push(tokenizer.piece(token)));
   };
 
@@ -125,8 +120,15 @@ Answer Session::generate(std::span<const int32_t> prompt, const AnswerOptions& o
   while (!turn.try_lock_for(kPatience)) {
     if (options.cancelled && options.cancelled()) return {.seed = request.sampling.seed};
   }
-  Generation result =
-      state_->or_start_over([&] { return nibble::generate(state_->engine, state_->sequence, request); });
+  check_prompt(state_->engine, prompt);
+  if (!state_->holds_answer && !state_->ends_with_whole_prompt_page()) state_->sequence.clear();
+  Generation result;
+  try {
+    result = nibble::generate(state_->engine, state_->sequence, request);
+  } catch (...) {
+    if (begun) state_->sequence.clear();  // A callback may have thrown in the middle of a step.
+    throw;
+  }
   say(stream.finish());
   return {.text = std::move(text),
           .tokens = std::move(result.tokens),
@@ -154,19 +156,20 @@ std::vector<float> Session::logits(std::span<const int32_t> tokens, int64_t rows
   while (!turn.try_lock_for(kPatience)) {
     if (progress) progress("waiting", 0, 1);
   }
-  return state_->or_start_over([&] {
-    const int first = static_cast<int>(count - rows);
-    if (sequence.length() > first || !std::ranges::equal(sequence.tokens(), tokens.first(sequence.length())))
-      sequence.clear();
-    std::vector<float> logits;
-    logits.reserve(rows * engine.vocabulary());
-    while (sequence.length() < count) {
-      const std::vector<float> chunk = predict_chunk(engine, sequence, tokens, first);
-      logits.insert(logits.end(), chunk.begin(), chunk.end());
-      if (progress) progress("predicting", sequence.length(), count);
-    }
-    return logits;
-  });
+  const int first = static_cast<int>(count - rows);
+  if (!state_->ends_with_whole_prompt_page() || sequence.length() > first ||
+      !std::ranges::equal(sequence.tokens(), tokens.first(sequence.length()))) {
+    sequence.clear();
+  }
+  state_->holds_answer = false;
+  std::vector<float> logits;
+  logits.reserve(rows * engine.vocabulary());
+  while (sequence.length() < count) {
+    const std::vector<float> chunk = predict_chunk(engine, sequence, tokens, first);
+    logits.insert(logits.end(), chunk.begin(), chunk.end());
+    if (progress) progress("predicting", sequence.length(), count);
+  }
+  return logits;
 }
 
 }  // namespace nibble

@@ -110,3 +110,17 @@ def test_the_ratio_of_two_divergences_is_paired(nibble, refuses, tmp_path):
     refuses("same windows", "eval", "ratio", write("a", above[1:]), tmp_path / "b")
     refuses("same reference", "eval", "ratio", write("a", above, 9.1), tmp_path / "b")
     refuses("no divergence", "eval", "ratio", write("a", []), tmp_path / "b")
+
+
+def test_no_output_replaces_an_input(refuses, tmp_path):
+    (tmp_path / "folder").mkdir()
+    for name in ["model", "text", "folder/config.json"]:
+        (tmp_path / name).write_text("precious")
+    (tmp_path / "link").symlink_to("model")
+    for arguments in [
+        ["link", "--save-reference", "model"],
+        ["model", "--logits", "./text"],
+        ["folder", "--logits", "folder/config.json"],
+        ["model", "--logits", "new", "--save-reference", "new"],
+    ]:
+        refuses("would destroy", "eval", *arguments, "--text", "text", cwd=tmp_path)

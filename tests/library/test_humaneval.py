@@ -110,6 +110,9 @@ def test_the_solution_is_found_in_any_reply(verdicts):
         "1. This:\r\n   ~~~\r\n   def half(number):\r\n       return math.ldexp(number, -1)\r\n   ~~~\r\n",
         f"Sure, it's this.\n\n{RIGHT}\nThat halves it.",
         fenced("    return number / 2\n"),
+        fenced(RIGHT.rstrip()),
+        fenced("from __future__ import annotations\ndef half(number: Absent):\n    return number / 2\n"),
+        fenced("import dataclasses\n@dataclasses.dataclass\nclass N:\n v: 'int'\ndef half(n):\n return N(n).v / 2\n"),
         "```sh\npip install none\n```\n" + fenced("TWO = 2\n") + fenced("def half(number):\n    return number / TWO\n"),
         fenced(f"from __future__ import annotations\n{RIGHT}assert half(1) == 7\ninput()\n"),
         fenced("def half(number):\n    print(number)\n    return number / 2 + 1e-9\n"),
@@ -126,6 +129,7 @@ def test_broken_solutions_fail(verdicts, command, tmp_path):
         f"<think>\n{fenced(RIGHT)}": "wrong answer",
         "": "wrong answer",
         "```python\ndef half(number:": "no function",
+        fenced(f"{RIGHT}    this is not Python (\n"): "no function",
         after("sys.exit(0)"): "raised SystemExit",
         after("print('pass', file=sys.stderr, flush=True), os._exit(0)"): "exited",
         after("half(number)"): "raised RecursionError",
@@ -146,6 +150,7 @@ def test_the_sandbox_contains_a_solution(verdicts, tmp_path):
             after(f"socket.socket().connect({listener.getsockname()})"): "raised ConnectionRefusedError",
             after(f"open({str(tmp_path / 'private')!r})"): "raised FileNotFoundError",
             after("open('new', 'w')"): "raised OSError",
+            after("os.unshare(os.CLONE_NEWUSER)"): "raised PermissionError",
             after("os.fork()"): "raised PermissionError",
             after("os.environ['OPENAI_API_KEY']"): "raised KeyError",
             after("pass"): "pass",
@@ -180,6 +185,11 @@ def test_requests_are_greedy_and_a_run_resumes(command, refusal, tasks, endpoint
 
     assert "other settings" in refusal(*arguments, "--max-tokens", 5)
     assert "may not set temperature" in refusal(*arguments, "--extra", '{"temperature": 1}')
+    for url in ["http://[x", "file:///", "127.0.0.1"]:
+        assert "--url must" in refusal(*arguments, "--url", url)
+    for _ in range(2):
+        command("humaneval", tasks(3), tmp_path / "run.json.gz", *arguments[3:])
+    assert json.loads(gzip.decompress((tmp_path / "run.json.gz").read_bytes()))["replies"]["T/0"]["text"] == "again"
     assert "is not a run" in refusal("humaneval", tasks(3), tasks(3), *arguments[3:])
     assert "that these tasks lack" in refusal("grade", tasks(2), tmp_path / "run.json")
     assert (tmp_path / "run.json").read_text() == stored
@@ -228,6 +238,9 @@ def test_a_comparison_says_when_it_is_no_result(command, refusal, tmp_path):
     assert "The first run is better" in command(*uneven, "--repeat", run("c", [19])).stdout
     assert "No result" in command(*uneven, "--repeat", run("c", range(10, 17))).stdout
     assert "one file" in refusal(*uneven, "--repeat", tmp_path / "a")
+    assert "third run" in refusal(*uneven, "--repeat", tmp_path / "b")
+    (tmp_path / "c").write_text((tmp_path / "c").read_text().replace('"request": {}', '"request": {"model": "other"}'))
+    assert "third run" in refusal(*uneven, "--repeat", tmp_path / "c")
 
 
 def test_a_real_server_answers_alike_twice(command, build, quick_model, tasks, tmp_path):

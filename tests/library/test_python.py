@@ -68,16 +68,23 @@ def test_answers_are_those_of_the_command(session, command_answer):
 
 def test_a_longer_prompt_costs_only_what_is_new(session):
     first = session.generate([1, 2, 3], max_tokens=4, ignore_eos=True).result()
+    with pytest.raises(ValueError):
+        session.generate([9], max_tokens=0).result()
     assert session.generate([1, 2, 3, *first.tokens, 4], max_tokens=1).result().reused_tokens == 6
     assert session.generate([2, 2, 3], max_tokens=1).result().reused_tokens == 0
+    for held, reused in [(10, 0), (64, 64)]:  # Of a prompt alone, only whole pages.
+        session.logits([5] * held)
+        assert session.generate([5] * 70, max_tokens=1).result().reused_tokens == reused
 
 
 def test_logits_are_those_of_the_command(session, nibble, tiny, tmp_path):
     ids = np.random.default_rng(2).integers(1000, size=151).tolist()
     oracle.evaluate(nibble, tiny, ids, "--logits", tmp_path / "logits", "--device", "cpu")
     expected = np.fromfile(tmp_path / "logits", "<f4").reshape(150, session.model.vocabulary_size)
-    for count, rows in [(150, 150), (64, 1), (150, 70), (150, 1)]:  # The third continues the second.
+    for count, rows in [(150, 150), (64, 1), (150, 70), (10, 1), (150, 1)]:  # The third continues the second.
         np.testing.assert_array_equal(session.logits(ids[:count], rows), expected[count - rows : count])
+    said = ids[:60] + session.generate(ids[:60], max_tokens=5, ignore_eos=True).result().tokens
+    np.testing.assert_array_equal(session.logits(said), session.logits(said))
 
 
 def test_threads_may_share_a_session(session):
@@ -177,8 +184,13 @@ def test_wrong_input_raises_with_the_cause(module, session, tiny, tmp_path):
     assert issubclass(module.InvalidInput, ValueError)
 
 
-def test_a_running_stream_does_not_hold_up_the_exit(build, tiny):
-    script = f"import nibble; stream = nibble.Session({str(tiny)!r}).generate([1], ignore_eos=True); next(stream)"
+@pytest.mark.parametrize(
+    "reader", ["next(stream)", "threading.Thread(target=list, args=[stream], daemon=True).start()"]
+)
+def test_a_running_stream_does_not_hold_up_the_exit(build, tiny, reader):
+    script = (
+        f"import nibble, threading; stream = nibble.Session({str(tiny)!r}).generate([1], ignore_eos=True); {reader}"
+    )
     result = subprocess.run([sys.executable, "-c", script], cwd=build / "python", capture_output=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")
 
