@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "backends/cuda/backend.h"
-#include "backends/cuda/built.h"
 #include "backends/cuda/decode/partition.h"
+#include "backends/cuda/kernel_sets.h"
 #include "backends/cuda/prompt/portable/product.h"
 #include "core/error.h"
 #include "cuda/small_model.h"
@@ -15,15 +15,19 @@ namespace nibble::cuda {
 namespace {
 
 void for_every_card(const auto& test) {
-  for (const auto& [name, card] : named_cards()) {
-    if (!(card.kernels() == KernelSet::kHopper ? NIBBLE_HOPPER_KERNELS : NIBBLE_PORTABLE_KERNELS)) continue;
-    INFO(std::string(name));
-    test(std::string(name), card);
+  for (const NamedCard& each : named_cards()) {
+    const auto built = []<KernelSet kSet>() { return kSet; };
+    if (visit_kernels(each.card, built) != each.card.kernels()) continue;
+    INFO(std::string(each.name));
+    test(std::string(each.name), each.card);
   }
 }
 
 TEST_CASE("an assumed card has its own features, within the real card's limits") {
-  if (!NIBBLE_PORTABLE_KERNELS) return;
+  if (!NIBBLE_PORTABLE_KERNELS) {
+    MESSAGE("skipped: built without the portable kernels");
+    return;
+  }
   const Card small{86, 99 << 10, 46};
   CHECK(assume_card("RTX3090", nullptr).multiprocessors == 82);
   CHECK(assume_card("rtx3090", &small).multiprocessors == 46);
