@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kWarps * 32)
 void run_embed(const PackedMatrix& table, const BatchView& batch, const int32_t* tokens, const TensorView& out,
                cudaStream_t stream) {
   const dim3 grid(batch.rows, ceil_div(table.steps, kWarps));
-  decltype(&embed<TileOf<Bf16>>) kernel = nullptr;
+  decltype(&embed<TileOf<Gqh4>>) kernel = nullptr;
   visit_tile(
       table.format, [&]<typename Tile>() { kernel = embed<Tile>; }, TileFormats{});
   kernel<<<grid, kWarps * 32, 0, stream>>>(table, batch, tokens, out);
