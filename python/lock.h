@@ -5,39 +5,32 @@
 #include <Python.h>
 #include <unistd.h>
 
+#include <utility>
+
 namespace nibble::python {
 
-template <typename Acquire>
-void acquire_or_park(const Acquire& acquire) noexcept {
+// What this thread gave up with the lock. PyGILState_Ensure would need none, but crashes once the interpreter is gone.
+inline thread_local PyThreadState* released_state = nullptr;
+
+inline void acquire_or_park() noexcept {
   try {
-    acquire();
+    PyEval_RestoreThread(std::exchange(released_state, nullptr));
   } catch (...) {
     while (true) pause();
   }
 }
 
-class WithoutLock {
- public:
-  WithoutLock() = default;
+struct WithoutLock {
+  WithoutLock() { released_state = PyEval_SaveThread(); }
   WithoutLock(const WithoutLock&) = delete;
-  ~WithoutLock() {
-    acquire_or_park([this] { PyEval_RestoreThread(state_); });
-  }
-
- private:
-  PyThreadState* state_ = PyEval_SaveThread();
+  ~WithoutLock() { acquire_or_park(); }
 };
 
-class WithLock {
- public:
-  WithLock() {
-    acquire_or_park([this] { state_ = PyGILState_Ensure(); });
-  }
+// Only inside a WithoutLock of the same thread.
+struct WithLock {
+  WithLock() { acquire_or_park(); }
   WithLock(const WithLock&) = delete;
-  ~WithLock() { PyGILState_Release(state_); }
-
- private:
-  PyGILState_STATE state_{};
+  ~WithLock() { released_state = PyEval_SaveThread(); }
 };
 
 }  // namespace nibble::python

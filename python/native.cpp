@@ -68,6 +68,7 @@ void translate(const std::exception_ptr& failure, void* /*payload*/) {
 }
 
 void check_signals() {
+  if (released_state == nullptr) return;  // A worker thread of the library's, which gets no signals.
   const WithLock lock;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
@@ -265,6 +266,7 @@ void bind_quantize(nb::module_& module) {
 NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace nibble::python;
   nb::set_leak_warnings(false);  // What a daemon thread holds at exit is no leak.
+  Py_AtExit(Stream::end_all);
   nb::register_exception_translator(translate);
   module.attr("__version__") = nibble_version();
   bind_model(module);

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <shared_mutex>
 #include <thread>
 #include <utility>
 
@@ -49,6 +51,12 @@ class Stream {
     session_.reset();
   }
 
+  // Ends every stream for good. One that a daemon thread holds would otherwise run on while static objects go.
+  static void end_all() {
+    ending_ = true;
+    const std::scoped_lock none_runs(running_);
+  }
+
  private:
   template <typename Change>
   void publish(const Change& change) {
@@ -61,7 +69,9 @@ class Stream {
 
   void generate(const std::stop_token& stop) {
     options_.on_text = [this](const std::string& text) { publish([&] { unread_.push_back(text); }); };
-    options_.cancelled = [stop] { return stop.stop_requested(); };
+    options_.cancelled = [stop] { return stop.stop_requested() || ending_; };
+    const std::shared_lock runs(running_);
+    if (ending_) return;
     try {
       Answer answer = session_->generate(prompt_, options_);
       publish([&] { answer_ = std::move(answer); });
@@ -69,6 +79,9 @@ class Stream {
       publish([&] { failure_ = std::current_exception(); });
     }
   }
+
+  static inline std::atomic<bool> ending_ = false;
+  static inline std::shared_mutex running_;
 
   std::shared_ptr<Session> session_;
   std::vector<int32_t> prompt_;
