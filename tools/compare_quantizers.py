@@ -46,7 +46,10 @@ def write_texts(wikitext: Path, tokenizer: Tokenizer, work: Path) -> None:
         calibration += excerpts(rest, tokenizer, CALIBRATION_WINDOWS // 2)
     for name, windows in (("held-out", held_out), ("calibration", calibration)):
         # Joined windows may come to a few tokens less, which would lose the last one.
-        (work / f"{name}.txt").write_text("".join(windows) + windows[0][:1000])
+        path, text = work / f"{name}.txt", "".join(windows) + windows[0][:1000]
+        if path.exists() and path.read_text() != text:
+            raise SystemExit(f"{work} holds the results for another text or tokenizer; choose another folder")
+        path.write_text(text)
 
 
 def run(*command: object) -> str:
@@ -91,8 +94,20 @@ class Comparison:
         types = ["--token-embedding-type", "q6_k", "--output-tensor-type", "q6_k"]
         return make(path, self.llama / "llama-quantize", "--imatrix", matrix, *types, self.original(), path, kind)
 
+    def tensors(self, path: Path) -> Any:
+        return json.loads(run(self.nibble, "inspect", path, "--json"))["tensors"]
+
+    def ratio(self, kind: str) -> str:
+        """Of nibble's divergence to the peer's, with its paired 95% interval, once both files are scored."""
+        files = self.own_file(kind), self.peer_file(kind)
+        ends = [{t["name"]: t["type"] for t in self.tensors(path) if "blk." not in t["name"]} for path in files]
+        if ends[0] != ends[1] or files[0].stat().st_size > files[1].stat().st_size:
+            raise SystemExit(f"{files[0]} is larger than {files[1]}, or differs in its embedding's or head's type")
+        result = json.loads(run(self.nibble, "eval", "ratio", *(path.with_suffix(".json") for path in files), "--json"))
+        return "**{:.2f}** ({:.2f} to {:.2f})".format(result["kl_ratio"], *result["kl_ratio_interval"])
+
     def own_file(self, kind: str) -> Path:
-        tensors = json.loads(run(self.nibble, "inspect", self.peer_file(kind), "--json"))["tensors"]
+        tensors = self.tensors(self.peer_file(kind))
         weights = sum(math.prod(tensor["shape"]) for tensor in tensors)
         bits = math.floor(8000 * (sum(tensor["bytes"] for tensor in tensors) - KEY_BYTES) / weights) / 1000
         path = self.work / f"{bits}.gguf"
@@ -111,10 +126,9 @@ class Comparison:
         return Point(path.stem, path.stat().st_size / 1e6, json.loads(scores.read_text()))
 
 
-def table(peers: list[Point], own: list[Point]) -> str:
+def table(peers: list[Point], own: list[Point], ratios: list[str]) -> str:
     lines = ["| File | MB | KL | Prose | Code | Top-1 | KL ratio |", "|---|--:|--:|--:|--:|--:|--:|"]
-    for peer, ours in zip(peers, own, strict=True):
-        ratio = f"**{ours.divergence / peer.divergence:.2f}**"
+    for peer, ours, ratio in zip(peers, own, ratios, strict=True):
         for label, point, last in ((f"llama.cpp {peer.name}", peer, ""), (f"nibble `--bits {ours.name}`", ours, ratio)):
             windows = point.scores["window_kl"]
             parts = [sum(part) / len(part) for part in (windows[:HELD_OUT_WINDOWS], windows[HELD_OUT_WINDOWS:])]
@@ -126,9 +140,11 @@ def table(peers: list[Point], own: list[Point]) -> str:
 
 def equal_size(own: list[Point], divergence: float) -> float:
     """Where the line through nibble's points, with divergence on a logarithmic axis, has this divergence."""
-    small, large = next((pair for pair in pairwise(own) if pair[1].divergence <= divergence), own[-2:])
-    share = math.log(divergence / small.divergence) / math.log(large.divergence / small.divergence)
-    return small.megabytes + share * (large.megabytes - small.megabytes)
+    for small, large in pairwise(own):
+        if large.divergence <= divergence <= small.divergence:
+            share = math.log(divergence / small.divergence) / math.log(large.divergence / small.divergence)
+            return small.megabytes + share * (large.megabytes - small.megabytes)
+    raise SystemExit(f"a divergence of {divergence:.4f} lies outside those of nibble's files")
 
 
 def plot(peers: list[Point], own: list[Point]) -> str:
@@ -177,7 +193,7 @@ def main() -> None:
     peers = [comparison.score(comparison.peer_file(kind)) for kind in PEER_TYPES]
     own = [comparison.score(comparison.own_file(kind)) for kind in PEER_TYPES]
     flags.plot.write_text(plot(peers, own))
-    print(table(peers, own))
+    print(table(peers, own, [comparison.ratio(kind) for kind in PEER_TYPES]))
     print(f"nibble equals {peers[-1].name} at {equal_size(own, peers[-1].divergence):.0f} MB")
 
 

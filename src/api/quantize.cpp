@@ -21,6 +21,9 @@ std::string quantize(const QuantizeJob& job, const Progress& progress) {
       .device = device_named(job.device),
       .work_folder = job.work_folder.value_or(job.output + ".work")};
   check_options(options);
+  if (!options.calibrates() && (job.calibration_tokens || job.work_folder)) {
+    throw InvalidInput("--calibration-tokens and --work-dir only apply to a calibration; add --calibrate or drop them");
+  }
   if (job.split_bytes < 0)
     throw InvalidInput("split_bytes is {}, but must be positive, or 0 for one file", job.split_bytes);
   check_output(job.output, job.source);

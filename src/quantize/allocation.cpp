@@ -12,15 +12,13 @@ namespace {
 
 using enum Format;
 
-struct Rung {
-  Format format;
-  double error;  // Relative RMS.
-};
-
-// The formats that no mix of others beats, with their errors on Gaussian weights. Error feedback keeps those ratios to
-// within a few percent. IQ4_NL and Q5_0 are for rows that are no multiple of 256.
-constexpr Rung kLadder[] = {{kGqh2H, 0.308}, {kQ2K, 0.261},  {kGqh3, 0.147}, {kGqh4, 0.072}, {kIq4Nl, 0.0738},
-                            {kQ5K, 0.0344},  {kQ5_0, 0.040}, {kQ6K, 0.0167}, {kQ8_0, 0.0048}};
+// Relative RMS, on Gaussian weights. Error feedback keeps their ratios to within a few percent.
+constexpr std::pair<Format, double> kErrors[] = {{kGqh2C, 0.335},  {kGqh2H, 0.308}, {kQ2K, 0.261},    {kGqh3, 0.147},
+                                                 {kQ3K, 0.144},    {kQ4_0, 0.0813}, {kNvfp4, 0.0813}, {kIq4Xs, 0.0744},
+                                                 {kIq4Nl, 0.0738}, {kGqh4, 0.072},  {kQ4K, 0.0702},   {kQ5_0, 0.040},
+                                                 {kQ5K, 0.0344},   {kQ6K, 0.0167},  {kQ8_0, 0.0048}};
+// The formats that no mix of others beats. IQ4_NL and Q5_0 are for rows that are no multiple of 256.
+constexpr Format kLadder[] = {kGqh2H, kQ2K, kGqh3, kGqh4, kIq4Nl, kQ5K, kQ5_0, kQ6K, kQ8_0};
 constexpr double kMostBits = 8.5;
 
 int64_t weights_in(const TensorSpec& tensor) {
@@ -42,9 +40,8 @@ struct Totals {
   }
 };
 
-std::vector<Assignment> smallest_at(const ModelConfig& config, double bits) {
+std::vector<Assignment> smallest_with(const ModelConfig& config, Format embedding) {
   // An MTP block only drafts, so the divergence says nothing of it.
-  const Format embedding = bits >= 5.5 ? kQ6K : bits >= 4 ? kQ4K : bits >= 3 ? kQ3K : kQ2K;
   std::vector<Assignment> assignments = assign_formats(config, {"", kGqh4, kGqh4, kQ6K, embedding, kQ8_0});
   for (Assignment& assigned : assignments) {
     if (is_allocated(assigned.tensor, config) && assigned.format == kGqh4) assigned.wanted = assigned.format = kGqh2H;
@@ -54,7 +51,10 @@ std::vector<Assignment> smallest_at(const ModelConfig& config, double bits) {
 
 }  // namespace
 
-double gaussian_error(Format format) { return std::pow(std::ranges::find(kLadder, format, &Rung::format)->error, 2); }
+double gaussian_error(Format format) {
+  const auto* known = std::ranges::find(kErrors, format, &std::pair<Format, double>::first);
+  return known == std::end(kErrors) ? 0 : known->second * known->second;
+}
 
 bool is_allocated(const TensorSpec& tensor, const ModelConfig& config) {
   return tensor.role == TensorSpec::Role::kMatrix && block_of(tensor.name) < config.layers &&
@@ -62,14 +62,14 @@ bool is_allocated(const TensorSpec& tensor, const ModelConfig& config) {
 }
 
 std::vector<Assignment> smallest_formats(const ModelConfig& config, double bits) {
-  std::vector<Assignment> assignments = smallest_at(config, bits);
-  if (!(bits > 0 && bits <= kMostBits) || Totals(assignments).spare_bytes(bits) < 0) {
-    const Totals least(smallest_at(config, 0));
-    const Totals smallest(smallest_at(config, 8.0 * static_cast<double>(least.bytes) / least.weights));
-    throw InvalidInput("cannot reach {} bits a weight; for this model the range is {:.2f} to {}", bits,
-                       std::ceil(800.0 * static_cast<double>(smallest.bytes) / smallest.weights) / 100, kMostBits);
+  constexpr std::pair<double, Format> kEmbeddings[] = {{5.5, kQ6K}, {4, kQ4K}, {3, kQ3K}, {0, kQ2K}};
+  for (const auto& [from_bits, embedding] : kEmbeddings) {
+    std::vector<Assignment> assignments = smallest_with(config, embedding);
+    if (bits >= from_bits && bits <= kMostBits && Totals(assignments).spare_bytes(bits) >= 0) return assignments;
   }
-  return assignments;
+  const Totals least(smallest_with(config, kQ2K));
+  throw InvalidInput("cannot reach {} bits a weight; for this model the range is {:.2f} to {}", bits,
+                     std::ceil(800.0 * static_cast<double>(least.bytes) / least.weights) / 100, kMostBits);
 }
 
 void allocate_bits(const Sensitivities& sensitivities, double bits, std::vector<Assignment>& assignments) {
@@ -82,7 +82,7 @@ void allocate_bits(const Sensitivities& sensitivities, double bits, std::vector<
       const auto sensitivity = sensitivities.find(assigned.tensor.name);
       if (sensitivity == sensitivities.end()) continue;
       const int64_t weights = weights_in(assigned.tensor);
-      for (const auto& [format, error] : kLadder) {
+      for (const Format format : kLadder) {
         const int64_t bytes = info(format).bytes(weights) - info(assigned.format).bytes(weights);
         if (bytes <= 0 || bytes > spare || assigned.tensor.shape.back() % info(format).block_weights != 0) continue;
         const double gain = sensitivity->second * (gaussian_error(assigned.format) - gaussian_error(format));

@@ -35,16 +35,22 @@ constexpr const char* kOpenings[] = {
 
 int window_length(const Model& model) { return std::min(kWindow, model.config().context); }
 
-// How a window starts. Three in eight are chats, if the model has a template.
-std::vector<int32_t> opening(const Model& model, const std::optional<ChatTemplate>& chat, size_t window) {
+// Empty if the model has no template that can render it.
+std::vector<int32_t> chat_opening(const Model& model, const char* request) {
+  try {
+    const ChatMessage message{"user", request};
+    return model.tokenizer().encode(model.chat_template().render_prompt({&message, 1}));
+  } catch (const InvalidInput&) {
+    return {};
+  }
+}
+
+// How a window starts. Three in eight are chats, where the model allows.
+std::vector<int32_t> opening(const Model& model, size_t window) {
   const size_t kind = window * 13 % (std::size(kRequests) + std::size(kOpenings));  // Mixes them in a short run too.
   std::vector<int32_t> tokens;
-  if (kind < std::size(kRequests) && chat) {
-    const ChatMessage message{"user", kRequests[kind]};
-    tokens = model.tokenizer().encode(chat->render_prompt({&message, 1}));
-  } else {
-    tokens = model.tokenizer().encode_document(kOpenings[kind % std::size(kOpenings)]);
-  }
+  if (kind < std::size(kRequests)) tokens = chat_opening(model, kRequests[kind]);
+  if (tokens.empty()) tokens = model.tokenizer().encode_document(kOpenings[kind % std::size(kOpenings)]);
   tokens.resize(std::min<size_t>(tokens.size(), (window_length(model) + 1) / 2));
   return tokens;
 }
@@ -78,14 +84,12 @@ Windows generate_windows(const Model& model, Device device, int tokens, const Pr
   const ServingCapacity jobs{
       .jobs = width, .pool_tokens = width * round_up(windows.length, kPageTokens), .snapshots = 0, .host_bytes = 0};
   Engine engine(model, {.device = device, .capacity = {.context = windows.length, .serving = jobs}}, progress);
-  const Vocabulary vocabulary = read_vocabulary(model.checkpoint().metadata);
-  const auto chat = vocabulary.chat_template.empty() ? std::nullopt : std::make_optional<ChatTemplate>(vocabulary);
 
   for (int first = 0; first < count; first += width) {
     std::deque<Sequence> sequences;
     std::vector<DecodeSpan> spans;
     for (int window = first; window < std::min(first + width, count); ++window) {
-      const std::vector<int32_t> start = opening(model, chat, window);
+      const std::vector<int32_t> start = opening(model, window);
       Sequence& sequence = sequences.emplace_back(engine.start());
       prefill(engine, sequence, std::span(start).first(start.size() - 1));
       // The model's own distribution, less the far tail that sends a text into nonsense. It goes on past any end.

@@ -1,12 +1,11 @@
 #include "quantize/quantize.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "backends/host/memory.h"
-#include "core/config.h"
 #include "core/error.h"
 #include "formats/encode.h"
 #include "quantize/calibrated.h"
@@ -19,6 +18,8 @@ namespace nibble {
 namespace {
 
 constexpr int kMostCalibrationTokens = 1 << 24;
+// Change this with anything that changes what a piece of the work folder holds.
+constexpr const char* kMethod = "method 1";
 
 // Makes the pages of a mapped tensor leave the process's memory with its matrix.
 void release_after_use(std::vector<Weight>& tensors) {
@@ -53,20 +54,18 @@ std::vector<Assignment> formats_by_recipe(const Checkpoint& source, const Recipe
   return assignments;
 }
 
-// Stands for every weight and every number among the keys, and for the version of the method.
+// Stands for all of the source, and for the method.
 std::string fingerprint(const Checkpoint& source, const Progress& progress) {
-  std::string parts = NIBBLE_VERSION;
+  std::string parts = kMethod;
   for (const auto& [key, value] : source.metadata.entries()) {
-    std::visit(
-        [&]<typename T>(const T& stored) {
-          if constexpr (std::is_arithmetic_v<T>) parts += fmt::format(" {}", stored);
-        },
-        value);
+    std::visit([&parts, &name = key](const auto& stored) { parts += fmt::format("\n{} {}", name, stored); }, value);
   }
   for (int64_t done = 0; const Weight& tensor : source.tensors) {
     const Matrix matrix = tensor.load();
+    const Header& header = matrix.header;
     const std::string_view bytes(reinterpret_cast<const char*>(matrix.data.get()), matrix.bytes());
-    parts += fmt::format(" {} {} {}", tensor.name, matrix.header.scale, std::hash<std::string_view>()(bytes));
+    parts += fmt::format("\n{} {} {} {} {} {} {}", tensor.name, info(matrix.format).name, header.scale, header.divides,
+                         header.grid, matrix.row_scales, std::hash<std::string_view>()(bytes));
     progress("Reading the source", ++done, std::ssize(source.tensors));
   }
   return parts;
@@ -91,6 +90,14 @@ Windows own_text(const Checkpoint& source, const QuantizeOptions& options, const
   return {static_cast<int>(saved.get<int64_t>("length")), {tokens.begin(), tokens.end()}};
 }
 
+void check_stream_fits(int64_t tokens, const ModelConfig& config) {
+  const int64_t bytes = tokens * config.hidden * int64_t{sizeof(float)};
+  if (const int64_t free = host::free_memory_bytes(); bytes > free) {
+    throw OutOfMemory("calibrating on {} tokens needs over {} bytes of memory, but {} are available; use fewer", tokens,
+                      bytes, free);
+  }
+}
+
 PlannedModel calibrate(const Model& model, const QuantizeOptions& options, const Progress& progress) {
   // What can be refused comes before the first long step.
   const Checkpoint& source = model.checkpoint();
@@ -98,9 +105,10 @@ PlannedModel calibrate(const Model& model, const QuantizeOptions& options, const
   const Recipe recipe = options.type ? find_recipe(*options.type) : Recipe{label};
   const auto backend = make_backend(options.device, {});
   const auto exact_backend = make_backend(options.device, {.activations = Activations::k16});
-  model.tokenizer();
+  model.tokenizer();  // Throws if there is none.
   std::optional<Windows> given;
   if (options.calibration_text) given = cut_windows(model, *options.calibration_text, options.calibration_tokens);
+  check_stream_fits(given ? std::ssize(given->tokens) : options.calibration_tokens, model.config());
   std::vector<Assignment> assignments =
       options.bits ? smallest_formats(model.config(), *options.bits) : formats_by_recipe(source, recipe);
 

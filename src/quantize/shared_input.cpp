@@ -23,7 +23,9 @@ SharedInput::SharedInput(const Calibration& calibration, const Moments& moments)
 }
 
 Matrix SharedInput::encode(const Weight& weight, Format format, std::span<const float> divisors) const {
-  const Matrix source = rescaled(weight.load(), fold_.scales, divisors);
+  Matrix source = weight.load();
+  // The head takes no fold, and would be large in F32.
+  if (!fold_.scales.empty() || !divisors.empty()) source = rescaled(source, fold_.scales, divisors);
   Matrix result = naming(weight.name, [&] {
     return metric_ ? nibble::encode(source, format, metric_->view()) : nibble::encode(source, format);
   });

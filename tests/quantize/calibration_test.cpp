@@ -163,6 +163,13 @@ std::pair<double, double> outcome(const std::vector<Assignment>& assignments, co
   return {8.0 * bytes / weights, divergence};
 }
 
+TEST_CASE("every budget above one that fits also fits, however large the embedding") {
+  const ModelConfig config{
+      .layers = 1, .hidden = 256, .feed_forward = 256, .vocabulary = 2000, .heads = 1, .kv_heads = 1, .head_size = 256};
+  CHECK_THROWS(smallest_formats(config, 3.8));
+  for (int tenths = 39; tenths <= 85; ++tenths) CHECK_NOTHROW(smallest_formats(config, tenths / 10.0));
+}
+
 TEST_CASE("a budget is kept and spent, at least as well as by any pair of formats for two kinds of layer") {
   const ModelConfig config{.architecture = "llama",
                            .layers = 12,

@@ -144,15 +144,26 @@ def test_the_work_of_another_model_or_text_is_not_reused(nibble, model, text, ou
     assert measures(1)
 
 
+def test_scales_beside_the_weights_count_as_another_model(nibble, model, text, out, dump, tmp_path):
+    source = tmp_path / "fp8.gguf"
+    nibble("quantize", model({"model_type": "llama"}), source, "--type", "fp8")
+    flags = ["--type", "q4_0", "--calibration", text, *SHORT, "--work-dir", tmp_path / "work"]
+    nibble("quantize", source, out, *flags)
+    scales = dump(source, "blk.0.ffn_down.scale")
+    source.write_bytes(source.read_bytes().replace(scales.tobytes(), (4 * scales).tobytes()))
+    assert "Measuring" in nibble("quantize", source, out, *flags).stderr
+
+
 def test_refusals_come_before_any_work(refuses, model, text, out, tmp_path):
     source = model()
     (tmp_path / "short.txt").write_text("too short")
     for cause, *flags in [
         ("either --type or --bits",),
         ("either --type or --bits", "--type", "gqh4", "--bits", 4),
-        ("for this model the range is 3.14 to 8.5", "--bits", 2),
+        ("for this model the range is 3.07 to 8.5", "--bits", 2),
         ("cannot reach nan bits", "--bits", "nan"),
         ("cannot reach 16 bits", "--bits", 16),
+        ("only apply to a calibration", "--type", "q4_0", "--work-dir", tmp_path / "work"),
         ("does not quantise to it", "--type", "iq2_s", "--calibrate"),
         ("less than one window", "--bits", 4, "--calibration", tmp_path / "short.txt"),
         ("No such file", "--bits", 4, "--calibration", tmp_path / "absent.txt"),
