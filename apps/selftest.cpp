@@ -125,7 +125,8 @@ class Session {
   void record_verdicts(const Suite& suite, const std::set<std::string>& failed_variants,
                        const Verdicts& verdicts) const {
     for (const Route& route : suite.cases.front().backend->routes()) {
-      const bool passed = !failed_variants.contains(std::string(route.name));
+      const bool has_cases = std::ranges::count(suite.cases, route.name, &Case::variant) > 0;
+      const bool passed = has_cases && !failed_variants.contains(std::string(route.name));
       const auto skipped = [&](const Case& test) { return test.variant == route.name && !options_.selects(test); };
       if (!route.unproven || (passed && std::ranges::any_of(suite.cases, skipped))) continue;
       verdicts.record(route.name, passed);

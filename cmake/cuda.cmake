@@ -34,7 +34,7 @@ list(FILTER hopper_cards INCLUDE REGEX "^sm_90$")
 set(other_cards ${cards})
 list(REMOVE_ITEM other_cards sm_90)
 set(portable_cards ${other_cards})
-if(NIBBLE_CUDA_PORTABLE)
+if(NIBBLE_CUDA_PORTABLE OR other_cards)
   list(APPEND portable_cards ${hopper_cards})
 endif()
 list(TRANSFORM hopper_cards REPLACE ".+" "-gencode=arch=compute_90a,code=sm_90a" OUTPUT_VARIABLE hopper_code)
@@ -93,7 +93,7 @@ configure_file(${folder}/built.h.in generated/backends/cuda/built.h)
 
 # A self-test's verdict holds for one state of the sources and the compiler. Only a card that needs one pays for
 # configuring again after every edit.
-file(GLOB_RECURSE files ${folder}/*)
+file(GLOB_RECURSE files ${folder}/* src/core/* src/formats/* src/ops/* src/selftest/* ${CMAKE_CURRENT_LIST_FILE})
 set(hashes ${CMAKE_CUDA_COMPILER_VERSION} ${CMAKE_CUDA_FLAGS} ${cards} ${NIBBLE_FAULTS})
 foreach(file ${files})
   file(SHA1 ${file} hash)

@@ -185,6 +185,7 @@ void add_invariance_cases(const Scale& scale, RowKind kind, std::vector<Case>& c
   for (const FormatInfo& format : all_formats()) {
     add(format.name, {{{format.format, scale.pick(9, 200)}}, scale.pick(512, 2304), kStore, true});
   }
+  add("calibrated", {{{.format = kNvfp4, .rows = scale.pick(9, 200), .input_scale = 8.0F / 2688}}, 768, kStore, true});
   add("segments", {{{kGqh4, scale.pick(9, 600)}, {kGqh3, 64, 4}, {kQ8_0, 48}}, 768, kStore, true, true});
   add("add", {{{kGqh4, scale.pick(9, 2560)}}, scale.pick(768, 6144), kAdd});
   add("swiglu", {{{kGqh3, scale.pick(9, 4000)}, {kGqh4, scale.pick(9, 4000)}}, scale.pick(768, 5120), kSwiGlu, true});

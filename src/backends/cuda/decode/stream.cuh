@@ -75,6 +75,7 @@ struct Stream {
         stream_.released.wait(oldest_);
         free_ += stream_.taken[oldest_ % kSlots];
       }
+      if constexpr (!kHopper) __syncwarp();  // A whole warp copies, and a lane may not have read this slot yet.
       free_ -= stream_.taken[entry_ % kSlots] = needed;
       // This much in flight keeps an H100's memory busy. More only lengthens its queues, and every hand-over with them.
       const uint32_t in_flight = bytes > 12 * 1024 ? 2 : 4;
