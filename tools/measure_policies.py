@@ -99,7 +99,7 @@ def in_int8(matrix: Matrix, denominators: range = range(127, 0, -1)) -> Product:
     def product(x: Tensor) -> Tensor:
         cols = x.shape[-1]
         unit = (x.norm(dim=-1, keepdim=True) * (RUN * cols) ** 0.5 * 2**-24 / 0.9).clamp(min=2**-70)
-        groups = [part / unit for part in turn(x).split(GROUP, dim=-1)]
+        groups = [part / unit for part in torch.split(turn(x), GROUP, dim=-1)]
         multipliers = [(part.abs().amax(dim=-1, keepdim=True) / 127).ceil().int() | 1 for part in groups]
         turned = torch.cat([(part / m).round() * m for part, m in zip(groups, multipliers, strict=True)], dim=-1)
         sums: Tensor = turned @ integers.T * unit / RUN + x.sum(dim=-1, keepdim=True) * WEIGHT_OFFSET
@@ -139,7 +139,7 @@ def install(layer: Any, module: str, product: Product, head_size: int) -> None:
     def forward(x: Tensor) -> Tensor:
         y = product(x)
         if module.endswith(("q_proj", "k_proj")):  # GGUF interleaves the halves of each head.
-            y = y.unflatten(-1, (-1, head_size // 2, 2)).transpose(-1, -2).flatten(-3)
+            y = torch.unflatten(y, -1, (-1, head_size // 2, 2)).transpose(-1, -2).flatten(-3)
         return y
 
     layer.get_submodule(module).forward = forward
@@ -155,7 +155,7 @@ def measure(model: Any, ids: Tensor, files: dict[str, File]) -> None:
     body = model.model
     positions = body.rotary_emb(torch.zeros(1), torch.arange(ids.shape[1])[None])
     original = body.embed_tokens(ids).float()
-    streams = {}
+    streams: dict[tuple[str, str], Tensor] = {}
     for kind, file in files.items():
         embedded = file.matrix("token_embd.weight").weights[ids]
         streams |= {(kind, policy): embedded for policy in POLICIES[kind]}

@@ -79,8 +79,9 @@ void add_format_cases(const Scale& scale, const FormatInfo& format, RowKind kind
                                   : scale.large ? std::vector{8, 16, 32, 64}
                                                 : std::vector{7};
   cases.push_back(one_hot(name("one-hot"), of(scale.pick(40, 144)), scale.pick(768, 1280), kind, sweeps));
+  const int widest = scale.pick(129, format.format == kGqh4 ? 1025 : 257);  // The thresholds come on top.
   cases.push_back(dense(name("widths"), {{of(scale.pick(36, 400))}, scale.pick(768, 2304)},
-                        decode ? at_every_decode_width() : at_ragged_widths(scale, scale.pick(129, 1025))));
+                        decode ? at_every_decode_width() : at_ragged_widths(scale, widest)));
   cases.back().quick = format.format == kGqh4;
 
   cases.push_back(dense(name("outliers"), {{of(48)}, 768}, some));
