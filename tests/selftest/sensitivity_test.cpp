@@ -142,7 +142,9 @@ TEST_CASE("bfloat16 operands pass, and use a fair share of the bounds") {
     const Outcome outcome = run(suite, test);
     INFO(fmt::format("{}: {}", test.name, fmt::join(outcome.messages, "\n")));
     CHECK(outcome.passed());
-    const bool exact = test.judge == Judge::kOneHot && test.name.find("/bf16/") != std::string::npos;
+    // MXFP4's weights are two bits of mantissa times a power of two, so bfloat16 holds them exactly too.
+    const auto is = [&](std::string_view format) { return test.name.find(format) != std::string::npos; };
+    const bool exact = test.judge == Judge::kOneHot && (is("/bf16/") || is("/mxfp4/"));
     CHECK((exact ? outcome.bound_used == 0 : outcome.bound_used > 0.05));
   }
 }
