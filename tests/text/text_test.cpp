@@ -2,6 +2,8 @@
 #include <rapidcheck.h>
 
 #include <algorithm>
+#include <latch>
+#include <mutex>
 #include <string>
 #include <thread>
 
@@ -9,6 +11,7 @@
 #include "text/chat_template.h"
 #include "text/jinja/template.h"
 #include "text/passage_cache.h"
+#include "text/time_limits.h"
 #include "text/tokenizer.h"
 #include "text/utf8.h"
 #include "text/utf8_stream.h"
@@ -56,6 +59,18 @@ TEST_CASE("an answer's reasoning is set apart only for a template that takes it 
   };
   CHECK(rendered("{{ messages[0].content }}") == "one</think>two");
   CHECK(rendered("{{ messages[0].content }}, {{ messages[0].reasoning_content }}") == "two, one");
+}
+
+TEST_CASE("a trial that inherits a held lock is tried again") {
+  std::mutex mutex;
+  std::latch held(1);
+  const std::jthread holder([&] {
+    const std::lock_guard lock(mutex);
+    held.count_down();
+    std::this_thread::sleep_for(std::chrono::milliseconds(300));
+  });
+  held.wait();
+  CHECK(finishes_within(1, [&] { const std::lock_guard lock(mutex); }));
 }
 
 TEST_CASE("a vocabulary survives metadata, with keys of our own only where GGUF's fall short") {
