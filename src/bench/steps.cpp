@@ -5,6 +5,7 @@
 #include <numeric>
 #include <span>
 
+#include "bench/statistics.h"
 #include "core/error.h"
 #include "core/stopwatch.h"
 #include "engine/generate.h"
@@ -19,11 +20,7 @@ constexpr int kWarmSteps = 3;
 // Half a verification is kept, so that the next one has recurrent updates to replay, as in speculative decoding.
 int kept_rows(int rows) { return ceil_div(rows, 2); }
 
-double median_after(int warm_up, std::vector<double> ms) {
-  ms.erase(ms.begin(), ms.begin() + warm_up);
-  std::ranges::sort(ms);
-  return (ms[(ms.size() - 1) / 2] + ms[ms.size() / 2]) / 2;
-}
+double median_after(int warm_up, const std::vector<double>& ms) { return median({ms.begin() + warm_up, ms.end()}); }
 
 // Every test starts from a snapshot of one sequence, which is really prefilled to the depth.
 class Bench {
@@ -50,8 +47,9 @@ class Bench {
         .prompt = text(base_.length() + 1), .sampling = tests_.sampling, .max_tokens = 1 + kWarmSteps + tokens};
     Sequence sequence = engine_.fork(base_);
     const std::vector<double> ms = generate(engine_, sequence, request).step_ms;
+    if (engine_.draft_shape().kind == DraftKind::kNone) return median_after(kWarmSteps, ms);
     // With a drafter the steps differ by design, and only their mean says anything.
-    return tests_.rounds ? std::reduce(ms.begin() + kWarmSteps, ms.end()) / tokens : median_after(kWarmSteps, ms);
+    return std::reduce(ms.begin() + kWarmSteps, ms.end()) / tokens;
   }
 
   double verify_ms(int rows) {

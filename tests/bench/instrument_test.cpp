@@ -1,15 +1,19 @@
 #include <doctest/doctest.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <map>
 #include <numbers>
+#include <thread>
 
 #include "backends/cpu/backend.h"
 #include "bench/census.h"
 #include "bench/ops.h"
 #include "bench/statistics.h"
+#include "bench/steps.h"
 #include "core/random.h"
+#include "models/tiny_model.h"
 #include "selftest/ingredients.h"
 
 namespace nibble {
@@ -145,6 +149,25 @@ TEST_CASE("the census joins equal operators and keeps widths and routes apart") 
     calls[{line.rows, line.route}] = line.calls;
   }
   CHECK(calls == decltype(calls){{{1, "linear.stream8"}, 6}, {{4, "linear.tile8"}, 2}});
+}
+
+TEST_CASE("a drafted token costs its share of a round, although most arrive in no time") {
+  const Model model(random_checkpoint(tiny_metadata("llama"), Format::kQ8_0));
+  const StepTests tests{.decode = 64, .sampling = {.presence_penalty = -100}};  // The answer repeats one token.
+  int passes = 0;
+  const auto slow_down = [&](const Program&, RowKind, std::span<const OpRecord>) {
+    ++passes;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  };
+  Engine engine(model, {.device = Device::kCpu,
+                        .backend = {.threads = 1},
+                        .capacity = tests.capacity({}),
+                        .draft = {.kind = DraftKind::kNgram, .fixed = true},
+                        .observer = slow_down});
+  double ms = 0;
+  measure_steps(engine, tests, [&](const StepResult& result) { ms = result.ms; });
+  REQUIRE(passes < tests.decode / 2);
+  CHECK(ms * tests.decode >= tests.decode / kMaxBlockSize - 1);  // So many rounds at least, of over 1 ms each.
 }
 
 }  // namespace
