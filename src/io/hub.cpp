@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdlib>
 #include <optional>
 #include <vector>
 
@@ -15,6 +16,7 @@ namespace {
 
 constexpr size_t kMaxWordLetters = 96;
 constexpr char kDefaultQuant[] = "Q4_K_M";
+constexpr std::string_view kPartSuffix = "-00001-of-00002.gguf";
 constexpr char kConfig[] = "config.json";
 constexpr char kTokenizer[] = "tokenizer.json";
 constexpr const char* kSmallFiles[] = {kConfig,    "generation_config.json", "hf_quant_config.json",
@@ -32,16 +34,22 @@ std::string lower_case(std::string text) {
   return text;
 }
 
+// How many parts a GGUF file's name says that its model has, or 0 if it does not end as a part's does.
+int part_count(const std::string& path) {
+  if (path.size() <= kPartSuffix.size()) return 0;
+  const std::string suffix = lower_case(path.substr(path.size() - kPartSuffix.size()));
+  const auto fits = [](unsigned char letter, unsigned char example) {
+    return std::isdigit(example) ? std::isdigit(letter) != 0 : letter == example;
+  };
+  return std::ranges::equal(suffix, kPartSuffix, fits) ? std::atoi(&suffix[suffix.rfind('-') + 1]) : 0;
+}
+
 // The GGUF models of a revision: each one's path without its part's number, and all its parts.
 std::map<std::string, std::vector<std::string>> gguf_models(const HubRevision& revision) {
-  constexpr std::string_view kPartSuffix = "-00001-of-00002.gguf";
   std::map<std::string, std::vector<std::string>> models;
   for (const auto& [path, file] : revision.files) {
     if (!lower_case(path).ends_with(".gguf")) continue;
-    const size_t suffix = path.size() - kPartSuffix.size();
-    const bool split =
-        path.size() > kPartSuffix.size() && path.compare(suffix + kPartSuffix.find("-of-"), 4, "-of-") == 0;
-    const std::string model = split ? path.substr(0, suffix) + ".gguf" : path;
+    const std::string model = part_count(path) > 0 ? path.substr(0, path.size() - kPartSuffix.size()) + ".gguf" : path;
     models[model].push_back(path);
   }
   return models;
@@ -93,9 +101,8 @@ std::string collect(const HubRevision& revision, const std::string& snapshot, co
   };
   if (!quant.empty() || !listed(kConfig) || !(listed(kSafetensorsSingle) || listed(kSafetensorsIndex))) {
     const std::vector<std::string> parts = choose_gguf(revision, quant);
-    if (const size_t of = parts.front().rfind("-of-"); of != std::string::npos) {
-      const int count = std::atoi(parts.front().c_str() + of + 4);
-      if (count > std::ssize(parts)) throw InvalidInput("the repository lacks a part of {}", parts.front());
+    if (part_count(parts.front()) > std::ssize(parts)) {
+      throw InvalidInput("the repository lacks a part of {}", parts.front());
     }
     std::ranges::for_each(parts, need);
     return snapshot + "/" + parts.front();

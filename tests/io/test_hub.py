@@ -160,6 +160,13 @@ def test_chooses_a_gguf_file_by_its_type(hub, report, refuses):
     refuses("m-BF16.gguf, m-Q2_K_L.gguf", "inspect", f"{NAME}:Q8_0", env=hub.env)
 
 
+def test_only_a_numbered_name_is_a_part(hub, report, refuses):
+    whole = "Best-of-7B-Q4_K_M.gguf"
+    hub.files = {name: tagged(name) for name in [whole, "m-Q8_0-00001-of-00002.gguf"]}
+    assert report(NAME, env=hub.env)["tensors"][0]["name"] == whole
+    refuses("lacks a part", "inspect", f"{NAME}:Q8_0", env=hub.env)
+
+
 def test_downloads_every_part_of_a_split_file(hub, tmp_path, report):
     (tmp_path / "split").mkdir()
     write_gguf(tmp_path / "split/m-Q8_0.gguf", {name: np.zeros(4, np.float32) for name in "abc"}, split_max_tensors=1)
