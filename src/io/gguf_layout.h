@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "formats/format.h"
+
 namespace nibble::gguf {
 
 inline constexpr std::string_view kMagic = "GGUF";
@@ -21,6 +23,9 @@ inline constexpr char kPartKey[] = "split.no";  // From 0.
 inline constexpr char kPartCountKey[] = "split.count";
 inline constexpr char kTensorCountKey[] = "split.tensors.count";
 inline constexpr char kPaddingKey[] = "nibble.padding";
+
+// Whether `X.weight` may have the tensors `X.scale` and `X.input_scale` beside it.
+constexpr bool has_scale_tensors(Format format) { return format == Format::kNvfp4 || format == Format::kFp8; }
 
 // Whether a key describes one file rather than the model in it.
 bool is_container_key(std::string_view key);

@@ -255,7 +255,7 @@ Checkpoint fold_gguf(const TensorFile& file) {
   std::set<std::string> folded;
   for (const StoredTensor& tensor : file.tensors()) {
     const std::optional<Format> format = tensor.type.format;
-    if (format == Format::kNvfp4 || format == Format::kFp8) {
+    if (format && gguf::has_scale_tensors(*format)) {
       checkpoint.tensors.push_back(with_scales(tensor, file, folded));
     } else {
       const bool gqh = format && has_grid(*format);

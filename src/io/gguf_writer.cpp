@@ -65,7 +65,6 @@ std::string directory(const Section& keys, const Section& tensors) {
   return out + keys.bytes + tensors.bytes;
 }
 
-bool has_scale_tensors(Format format) { return format == Format::kNvfp4 || format == Format::kFp8; }
 std::string scale_name(const Weight& weight) { return module_name(weight.name) + ".scale"; }
 std::string input_scale_name(const Weight& weight) { return module_name(weight.name) + ".input_scale"; }
 
@@ -76,7 +75,7 @@ class Part {
     Section most;
     for (const Weight& weight : weights) {
       most.add_tensor(weight.name, weight.format, weight.shape, 0);
-      if (!has_scale_tensors(weight.format)) continue;
+      if (!gguf::has_scale_tensors(weight.format)) continue;
       most.add_tensor(scale_name(weight), Format::kF32, {1}, 0);
       most.add_tensor(input_scale_name(weight), Format::kF32, {1}, 0);
     }
@@ -88,7 +87,7 @@ class Part {
 
   void write(const Weight& weight, const Matrix& matrix) {
     write(weight.name, weight.format, weight.shape, matrix.data.get(), matrix.bytes());
-    if (!has_scale_tensors(weight.format)) return;
+    if (!gguf::has_scale_tensors(weight.format)) return;
     const Header& header = matrix.header;
     const auto multiplier = [&](float scale) { return header.divides ? 1 / scale : scale; };
     std::vector<float> scales = matrix.row_scales.empty() ? std::vector{1.0F} : matrix.row_scales;
