@@ -3,11 +3,11 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "api/hub_options.h"
+#include "api/options.h"
 #include "commands.h"
 #include "core/error.h"
 #include "core/faults.h"
@@ -21,9 +21,6 @@ namespace {
 using selftest::Case;
 using selftest::Outcome;
 using selftest::Suite;
-
-const std::map<std::string, Device> kDevices = {
-    {"cuda", Device::kCuda}, {"cpu", Device::kCpu}, {"reference", Device::kReference}};
 
 struct Options {
   std::vector<std::string> devices;
@@ -71,15 +68,15 @@ Json to_json(const Suite& suite, const Case& test) {
   return json;
 }
 
-class Session {
+class Tester {
  public:
-  explicit Session(const Options& options) : options_(options) {}
+  explicit Tester(const Options& options) : options_(options) {}
 
   void test(const std::string& device) {
     const Suite suite = selftest::make_suite(device, [&](BackendOptions backend) {
       backend.threads = options_.threads;
       backend.card = options_.card;
-      return make_backend(kDevices.at(device), backend);
+      return make_backend(device_named(device), backend);
     });
     fmt::print(stderr, "{}: {}\n", device, suite.cases.front().backend->device().description);
     Stopwatch stopwatch;
@@ -171,7 +168,7 @@ void add_selftest_command(CLI::App& app) {
   CLI::App* command = app.add_subcommand("selftest", "Check every kernel route of this machine's devices");
   command->add_option("filter", options->filters, "Run only the cases whose names contain one of these");
   command->add_option("--device", options->devices, "By default the CPU, and the GPU if there is one")
-      ->check(CLI::IsMember({"auto", "cuda", "cpu", "reference"}))
+      ->transform(CLI::IsMember(kDeviceNames, CLI::ignore_case))
       ->delimiter(',')
       ->allow_extra_args(false);
   command->add_option("--threads", options->threads, "Of the cpu back end; by default all cores")
@@ -188,10 +185,10 @@ void add_selftest_command(CLI::App& app) {
     if (options->devices.empty() && !options->card.empty()) options->devices = {"cuda"};
     if (options->devices.empty())
       options->devices = has_gpu() ? std::vector<std::string>{"cpu", "cuda"} : std::vector<std::string>{"cpu"};
-    Session session(*options);
+    Tester tester(*options);
     for (const std::string& device : options->devices)
-      session.test(device != "auto" ? device : has_gpu() ? "cuda" : "cpu");
-    session.finish();
+      tester.test(device != "auto" ? device : has_gpu() ? "cuda" : "cpu");
+    tester.finish();
   });
 }
 
