@@ -26,10 +26,9 @@ struct TokenizeOptions {
   bool render = false;
 };
 
-std::string read_text(const std::string& path) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  const Bytes bytes = map_file(path);
-  return std::string(bytes.text().substr(bytes.text().starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
+// Line breaks and control characters stay as they are, so that any text can be put to the tokenizer.
+std::string_view without_byte_order_mark(std::string_view text) {
+  return text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
 }
 
 Vocabulary open_vocabulary(const std::string& source) {
@@ -42,9 +41,8 @@ Vocabulary open_vocabulary(const std::string& source) {
 }
 
 nlohmann::ordered_json read_variables(const std::string& path) {
-  const std::string text = read_text(path);
-  naming(path, [&] { parse_json(text); });  // It has the limits and the messages, but loses the order of keys.
-  auto variables = nlohmann::ordered_json::parse(text);
+  const Bytes bytes = map_file(path);
+  auto variables = naming(path, [&] { return parse_ordered_json(bytes.text()); });
   if (variables.is_array()) variables = {{"messages", std::move(variables)}};
   if (variables.is_object()) variables.emplace("add_generation_prompt", true);
   return variables;
@@ -54,12 +52,14 @@ void tokenize(const TokenizeOptions& options) {
   Vocabulary vocabulary = open_vocabulary(options.model);
   std::vector<int32_t> ids;
   if (options.messages) {
-    if (options.chat_template) vocabulary.chat_template = read_text(*options.chat_template);
+    if (options.chat_template) vocabulary.chat_template = map_file(*options.chat_template).text();
     const MarkedText prompt = ChatTemplate(vocabulary).render(read_variables(*options.messages));
     if (options.render) return fmt::print("{}", prompt.str());
     ids = Tokenizer(vocabulary).encode(prompt);
+  } else if (options.file) {
+    ids = Tokenizer(vocabulary).encode_document(without_byte_order_mark(map_file(*options.file).text()));
   } else {
-    ids = Tokenizer(vocabulary).encode_document(options.file ? read_text(*options.file) : options.text);
+    ids = Tokenizer(vocabulary).encode_document(options.text);
   }
   fmt::print("{}\n", ids);
 }
