@@ -8,6 +8,7 @@
 #include "commands.h"
 #include "core/error.h"
 #include "engine/evaluate.h"
+#include "engine/evaluate_ratio.h"
 #include "engine/evaluate_store.h"
 #include "engine_flags.h"
 #include "io/file.h"
@@ -167,38 +168,21 @@ void eval(EvalFlags& flags) {
   print_scores(scores, flags);
 }
 
-struct Scoring {
-  std::vector<double> window_divergences;
-  double reference_perplexity = 0;  // Tells one text and reference from another.
-};
-
 Scoring read_scoring(const std::string& path) {
   const nlohmann::json scores = read_json_object(path);
-  Scoring scoring;
   try {
-    scoring = {scores.at("window_kl"), scores.at("reference_perplexity")};
+    return {path, scores.at("window_kl"), scores.at("reference_perplexity")};
   } catch (const nlohmann::json::exception&) {
     throw InvalidInput("{} is not the output of `nibble eval --reference ... --json`", path);
   }
-  if (!(estimate_positive(scoring.window_divergences).value > 0))
-    throw InvalidInput("{} shows no divergence, so it has no ratio", path);
-  return scoring;
 }
 
 void print_ratio(const std::vector<std::string>& paths, bool json) {
-  constexpr double kRounding = 1e-3;  // Between a stored reference and a live one, or those of two devices.
   const Scoring first = read_scoring(paths[0]);
-  const Scoring second = read_scoring(paths[1]);
-  if (first.window_divergences.size() != second.window_divergences.size() ||
-      std::abs(first.reference_perplexity / second.reference_perplexity - 1) > kRounding) {
-    throw InvalidInput("{} and {} must come from the same windows and the same reference", paths[0], paths[1]);
-  }
-  const Estimate ratio = estimate_ratio(first.window_divergences, second.window_divergences);
+  const Estimate ratio = divergence_ratio(first, read_scoring(paths[1]));
   if (json) return print_json({{"kl_ratio", ratio}});
   print_table({{"kl_ratio", ratio}});
-  if (!ratio.interval || (ratio.interval->front() <= 1 && ratio.interval->back() >= 1)) {
-    fmt::print("No result: this much text cannot tell the two apart.\n");
-  }
+  if (!shows_difference(ratio)) fmt::print("No result: this much text cannot tell the two apart.\n");
 }
 
 void add_ratio_command(CLI::App& eval) {
