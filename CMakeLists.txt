@@ -25,6 +25,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # Contraction would change the bits that the formats specify. Kernels ask for fused multiply-adds by name.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fopenmp-simd>)  # Only `omp simd`, which needs no library.
 if(NIBBLE_FUZZ)
   add_compile_options(-O1 -gline-tables-only -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all)
   add_compile_options(-Wno-pass-failed)  # Instrumented loops do not vectorise.
@@ -49,7 +50,7 @@ function(nibble_layer folder)
   target_link_libraries(nibble_${name} PUBLIC ${ARGN})
 endfunction()
 
-nibble_layer(core fmt::fmt OpenMP::OpenMP_CXX Threads::Threads hwy::hwy)
+nibble_layer(core fmt::fmt Threads::Threads hwy::hwy)
 target_include_directories(nibble_core PUBLIC include src ${PROJECT_BINARY_DIR}/generated)
 nibble_layer(formats nibble_core)
 nibble_layer(io nibble_formats nlohmann_json::nlohmann_json OpenSSL::SSL)

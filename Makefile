@@ -58,7 +58,7 @@ test-slow: tests
 # libraries are for this machine, so it takes only their headers.
 ARM_ARCH    ?= armv8-a
 arm_build   := $(BUILD)/$(ARM_ARCH)
-arm_cxx     := aarch64-linux-gnu-g++ -march=$(ARM_ARCH) -std=c++20 -O2 -ffp-contract=off -fopenmp -Wno-psabi
+arm_cxx     := aarch64-linux-gnu-g++ -march=$(ARM_ARCH) -std=c++20 -O2 -ffp-contract=off -fopenmp-simd -pthread -Wno-psabi
 arm_layers  := core formats ops selftest backends/host backends/reference backends/cpu
 arm_sources := $(wildcard $(arm_layers:%=src/%/*.cpp)) tests/main.cpp tests/cpu/backend_test.cpp
 test-neon: $(arm_sources:%.cpp=$(arm_build)/%.o)
@@ -86,7 +86,7 @@ controls: $(deps)/.installed
 	$(compile) $(controls_build) --target nibble
 	$(PYTHON) tools/controls.py $(controls_build)/nibble
 
-# Needs clang with libFuzzer and OpenMP. The corpora, and any input that fails, stay in $(fuzz_build).
+# Needs clang with libFuzzer. The corpora, and any input that fails, stay in $(fuzz_build).
 FUZZERS      ?= $(patsubst tests/fuzz/%_fuzzer.cpp,%,$(wildcard tests/fuzz/*_fuzzer.cpp))
 FUZZ_SECONDS ?= 600
 FUZZ_CXX     ?= clang++

@@ -13,14 +13,13 @@ find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(indicators REQUIRED)
 find_package(nlohmann_json REQUIRED)
-find_package(OpenMP REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
 find_package(Threads REQUIRED)
 find_package(utf8proc REQUIRED)
 find_library(PCRE2_LIBRARY libpcre2-8.a REQUIRED)
 find_library(XGRAMMAR_LIBRARY libxgrammar.a REQUIRED)  # From tools/install_xgrammar.py.
 
-# The prefix holds a libstdc++ and a libgomp of its own, so it stays off the run path. The few shared libraries that
+# The prefix holds a libstdc++ of its own, so it stays off the run path. The few shared libraries that
 # the program needs from it are copied beside the program instead.
 function(nibble_ship)
   file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
