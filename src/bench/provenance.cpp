@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <openssl/sha.h>
 
 #include <algorithm>
 #include <array>
@@ -14,15 +13,10 @@
 #include "core/error.h"
 #include "core/parallel.h"
 #include "io/file.h"
+#include "io/sha256.h"
 
 namespace nibble {
 namespace {
-
-std::string sha256(const void* bytes, size_t size) {
-  std::array<uint8_t, SHA256_DIGEST_LENGTH> digest{};
-  SHA256(static_cast<const uint8_t*>(bytes), size, digest.data());
-  return fmt::format("{:02x}", fmt::join(digest, ""));
-}
 
 // From nvml.h, which a build without CUDA lacks.
 constexpr int kSuccess = 0;

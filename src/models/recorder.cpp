@@ -20,8 +20,16 @@ Recorder::Ends Recorder::residual(Tensor stream, int block, std::string_view nor
 }
 
 void Recorder::layer(int block, Tensor stream) {
+  mixer(block, stream);
+  feed_forward(block, stream);
+}
+
+void Recorder::mixer(int block, Tensor stream) {
   const Ends ends = residual(stream, block, "attn_norm");
   config_.has_attention(block) ? attention(block, ends) : deltanet(block, ends);
+}
+
+void Recorder::feed_forward(int block, Tensor stream) {
   feed_forward(block, residual(stream, block, config_.feed_forward_norm));
 }
 

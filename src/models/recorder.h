@@ -35,8 +35,11 @@ class Recorder {
   // The usual ends: through a block's norm, and back onto the stream.
   Ends residual(Tensor stream, int block, std::string_view norm_name) const;
 
-  // A whole layer, on the residual stream.
+  // A whole layer on the residual stream, and its two halves.
   void layer(int block, Tensor stream);
+  void mixer(int block, Tensor stream);
+  void feed_forward(int block, Tensor stream);
+
   void attention(int block, const Ends& ends, const Sight& sight = {}, std::optional<int> cache_of = {});
   void deltanet(int block, const Ends& ends);
   void feed_forward(int block, const Ends& ends);

@@ -7,8 +7,8 @@
 
 namespace nibble {
 
-// The last pass of a calibration: encodes each block that the work folder lacks in these formats, from the moments.
-// Returns the tensors that this replaces, which load from the folder. They include the norms that take a fold.
+// Encodes the model in these formats, from the first block that the work folder lacks. Returns the tensors that this
+// replaces, which load from the folder. They include the norms that take a fold.
 std::vector<Weight> encode_blocks(const Calibration& calibration, const std::vector<Assignment>& assignments);
 
 }  // namespace nibble

@@ -1,6 +1,7 @@
 // What the steps of a calibrated quantisation share.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -29,8 +30,14 @@ struct Calibration {
 
   // The layers, and the MTP block that drafting uses.
   int blocks() const { return config.layers + (config.mtp_layers > 0 ? 1 : 0); }
-  bool on_gpu() const { return backend.device().backend == "cuda"; }
 };
+
+inline bool is_gpu(const Backend& backend) { return backend.device().backend == "cuda"; }
+
+// One that is known to be there.
+inline Weight& tensor_in(Checkpoint& weights, std::string_view name) {
+  return *std::ranges::find(weights.tensors, name, &Weight::name);
+}
 
 constexpr const char* kEmbedding = "token_embd.weight";
 

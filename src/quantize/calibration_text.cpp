@@ -75,17 +75,19 @@ Windows cut_windows(const Model& model, std::string_view text, int tokens) {
   return windows;
 }
 
-Windows generate_windows(const Model& model, Device device, int tokens, const Progress& progress) {
+void generate_windows(const Model& model, Device device, int tokens, const Progress& progress, Windows& windows,
+                      const std::function<void()>& keep) {
   // A CPU's products are near their best rate at 16 rows, and each row needs a cache of its own.
   const bool on_gpu = device == Device::kCuda || (device == Device::kAuto && has_gpu());
-  Windows windows{window_length(model)};
+  windows.length = window_length(model);
+  const int kept = windows.count();
   const int count = ceil_div(tokens, windows.length);
   const int width = std::min(count, on_gpu ? kMaxDecodeRows : 16);
   const ServingCapacity jobs{
       .jobs = width, .pool_tokens = width * round_up(windows.length, kPageTokens), .snapshots = 0, .host_bytes = 0};
   Engine engine(model, {.device = device, .capacity = {.context = windows.length, .serving = jobs}}, progress);
 
-  for (int first = 0; first < count; first += width) {
+  for (int first = kept; first < count; first += width) {
     std::deque<Sequence> sequences;
     std::vector<DecodeSpan> spans;
     for (int window = first; window < std::min(first + width, count); ++window) {
@@ -104,12 +106,12 @@ Windows generate_windows(const Model& model, Device device, int tokens, const Pr
       for (auto span = spans.begin(); const int32_t token : engine.collect()) span++->tokens = {token};
       std::erase_if(spans, [&](const DecodeSpan& span) { return span.sequence->length() == windows.length; });
       const int64_t done =
-          int64_t{first} * windows.length + std::ssize(sequences) * (spans.empty() ? windows.length : step);
-      progress("Writing calibration text", done, int64_t{count} * windows.length);
+          int64_t{first - kept} * windows.length + std::ssize(sequences) * (spans.empty() ? windows.length : step);
+      progress("Writing calibration text", done, int64_t{count - kept} * windows.length);
     }
     for (const Sequence& sequence : sequences) std::ranges::copy(sequence.tokens(), std::back_inserter(windows.tokens));
+    keep();
   }
-  return windows;
 }
 
 }  // namespace nibble

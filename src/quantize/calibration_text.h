@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string_view>
 
 #include "engine/device.h"
@@ -12,7 +13,9 @@ namespace nibble {
 // InvalidInput if it has none.
 Windows cut_windows(const Model& model, std::string_view text, int tokens);
 
-// As many windows, which the model writes itself: answers to varied requests, and documents of varied kinds.
-Windows generate_windows(const Model& model, Device device, int tokens, const Progress& progress);
+// Adds to `windows` until there are as many. The model writes them itself: answers to varied requests, and documents of
+// varied kinds. Calls `keep` whenever it has added some.
+void generate_windows(const Model& model, Device device, int tokens, const Progress& progress, Windows& windows,
+                      const std::function<void()>& keep);
 
 }  // namespace nibble

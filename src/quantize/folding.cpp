@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/parallel.h"
+#include "quantize/calibration.h"
 
 namespace nibble {
 namespace {
@@ -75,7 +76,7 @@ Fold choose_fold(const Checkpoint& source, const ModelConfig& config, std::span<
     for (int col = 0; col < cols; ++col) sizes[channel(col)] += shares[col] * static_cast<double>(matrix.rows);
   }
 
-  Fold fold{tensors, std::vector<float>(channels), std::vector<float>(cols)};
+  Fold fold{{matrices.begin(), matrices.end()}, std::vector<float>(cols), tensors, std::vector<float>(channels)};
   std::vector<float> live;
   for (int index = 0; index < channels; ++index) {
     if (sizes[index] > 0) live.push_back(fold.divisors[index] = std::pow(costs[index] / sizes[index], kExponent));
@@ -86,6 +87,23 @@ Fold choose_fold(const Checkpoint& source, const ModelConfig& config, std::span<
   }
   for (int col = 0; col < cols; ++col) fold.scales[col] = fold.divisors[channel(col)];
   return fold;
+}
+
+void apply_fold(const Fold& fold, Checkpoint& weights) {
+  const auto rescale = [](Weight& weight, const std::vector<float>& scales, const std::vector<float>& divisors) {
+    weight.format = Format::kF32;
+    weight.load = [load = weight.load, scales, divisors] { return rescaled(load(), scales, divisors); };
+  };
+  for (const std::string& name : fold.matrices) rescale(tensor_in(weights, name), fold.scales, {});
+  for (const std::string& name : fold.tensors) {
+    Weight& weight = tensor_in(weights, name);
+    weight.shape.size() > 1 ? rescale(weight, {}, fold.divisors) : rescale(weight, inverses(fold.divisors), {});
+  }
+}
+
+std::vector<float> inverses(std::vector<float> values) {
+  for (float& value : values) value = 1 / value;
+  return values;
 }
 
 Matrix rescaled(const Matrix& matrix, std::span<const float> scales, std::span<const float> divisors) {

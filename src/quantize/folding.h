@@ -12,10 +12,11 @@
 namespace nibble {
 
 struct Fold {
+  std::vector<std::string> matrices;
+  std::vector<float> scales;  // For each of their columns.
   // Each is to have row i, or element i if it is a vector, divided by divisors[i].
   std::vector<std::string> tensors;
   std::vector<float> divisors;
-  std::vector<float> scales;  // For each column.
 };
 
 // For matrices of one block that share an input, whose errors cost `importance` by column. If nothing can take the
@@ -23,6 +24,10 @@ struct Fold {
 Fold choose_fold(const Checkpoint& source, const ModelConfig& config, std::span<const std::string> matrices,
                  std::span<const float> importance);
 
+// Changes the tensors concerned, as they load.
+void apply_fold(const Fold& fold, Checkpoint& weights);
+
+std::vector<float> inverses(std::vector<float> values);
 // In F32, with columns multiplied by `scales` and rows divided by `divisors`. Either may be empty.
 Matrix rescaled(const Matrix& matrix, std::span<const float> scales, std::span<const float> divisors = {});
 

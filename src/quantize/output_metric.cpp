@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/math.h"
 #include "core/parallel.h"
 #include "quantize/products.h"
 
@@ -13,7 +14,7 @@ namespace {
 // Added to the diagonal. The first shrinks the correlations, which a sample of text overstates. The second, a share of
 // the median and not of the mean that massive activations would swamp, keeps a channel that the text never excited
 // from being treated as free.
-constexpr float kOwnDamping = 0.02F;
+constexpr float kOwnDamping = 0.06F;
 constexpr float kCommonDamping = 0.01F;
 
 constexpr int kSkew = 16;  // Keeps rows that are a power of two long out of one another's cache sets.
@@ -85,6 +86,30 @@ void OutputMetric::factor_rows(int top, std::span<const float> damping) {
   parallel_for(top, 2 * kPanel, [&](int64_t side, int64_t end) {
     for (int pivot = top + kPanel - 1; pivot >= top; --pivot) eliminate(pivot, side, static_cast<int>(end - side));
   });
+}
+
+// Substitutes backwards in z F = c, and divides z by D. Solved columns are kept negated, so that products can be added.
+void OutputMetric::solve(std::vector<float>& rows) const {
+  const size_t size = rows.size();
+  rows.resize(round_up(size / cols_, kPanel) * cols_);
+  parallel_for(std::ssize(rows) / cols_, kPanel, [&](int64_t top, int64_t /*end*/) {
+    const Strided<float> panel{&rows[top * cols_], cols_};
+    for (int side = cols_ - kPanel; side >= 0; side -= kPanel) {
+      const int solved = side + kPanel;
+      add_product({panel.data + side, cols_}, {panel.data + solved, cols_},
+                  {row(side) + side + kPanel * stride_, stride_}, kPanel, cols_ - solved);
+      for (int col = solved - 1; col >= side; --col) {
+        for (int i = 0; i < kPanel; ++i) {
+          subtract_multiple(row(col) + side, panel[i][col], col - side, panel[i] + side);
+          panel[i][col] = -panel[i][col];
+        }
+      }
+    }
+    for (int i = 0; i < kPanel; ++i) {
+      for (int col = 0; col < cols_; ++col) panel[i][col] /= -importance_[col];
+    }
+  });
+  rows.resize(size);
 }
 
 void OutputMetric::rescale(std::span<const float> scales) {

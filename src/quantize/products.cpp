@@ -29,6 +29,7 @@ struct alignas(64) Band {
   int32_t raised[kBandRows / 4][kBandCols];  // With 128 added to each byte: one side of a product must be unsigned.
   int32_t excess[kBandCols];                 // What that adds to a product with each column.
   float scales[kBandCols];
+  float largest[kBandCols];  // Before the rows' factors.
 };
 
 struct alignas(64) Square {
@@ -67,6 +68,10 @@ HWY_INLINE void multiply_tile(int steps, Sum zero, const auto& left, const auto&
       const auto factor = left(row, step);
       sums[row][0] = add(factor, first, sums[row][0]);
       sums[row][1] = add(factor, second, sums[row][1]);
+#if HWY_TARGET == HWY_AVX3_DL
+      // Without this, GCC keeps each integer sum in two types, and copies between their registers at every step.
+      asm("" : "+v"(sums[row][0].raw), "+v"(sums[row][1].raw));
+#endif
     }
   }
 #pragma GCC unroll 8
@@ -95,16 +100,23 @@ void add_product(Strided<float> sums, Strided<const float> left, Strided<const f
   }
 }
 
-// What lies beyond `rows` and `cols` is zero.
-void fill_band(Strided<const float> values, int rows, int cols, Band& band) {
+// Takes each row times its factor. What lies beyond `rows` and `cols` is zero.
+void fill_band(Strided<const float> values, const float* factors, int rows, int cols, Band& band) {
   alignas(64) float copy[kBandRows][kBandCols];  // The rows are often a power of two apart, and would not stay cached.
   for (int col = 0; col < kBandCols; col += kLanes) {
     auto largest = hn::Set(kF32, 1e-30F);
+    auto largest_given = hn::Zero(kF32);
     for (int row = 0; row < kBandRows; ++row) {
-      const auto value = row < rows && col < cols ? hn::LoadN(kF32, values[row] + col, cols - col) : hn::Zero(kF32);
+      auto value = hn::Zero(kF32);
+      if (row < rows && col < cols) {
+        value = hn::LoadN(kF32, values[row] + col, cols - col);
+        largest_given = hn::Max(largest_given, hn::Abs(value));
+        value = hn::Mul(value, hn::Set(kF32, factors[row]));
+      }
       largest = hn::Max(largest, hn::Abs(value));
       hn::Store(value, kF32, &copy[row][col]);
     }
+    hn::Store(largest_given, kF32, &band.largest[col]);
     const auto inverse = hn::Div(hn::Set(kF32, 127), largest);
     auto total = hn::Zero(kI32);
     for (int step = 0; step < kBandRows / 4; ++step) {
@@ -161,49 +173,61 @@ HWY_EXPORT(add_product);
 HWY_EXPORT(fill_band);
 HWY_EXPORT(add_square);
 
+// The targets count as further columns, whose products with one another are left out.
 class CpuGram final : public Gram {
  public:
-  explicit CpuGram(int cols)
-      : cols_(cols), sides_(ceil_div(cols, kSquare)), squares_(triangle_row(sides_)), largest_(cols) {}
+  explicit CpuGram(const Shape& shape)
+      : cols_(shape.cols),
+        target_cols_(shape.target_cols),
+        sides_(ceil_div(cols_, kSquare)),
+        all_sides_(sides_ + ceil_div(target_cols_, kSquare)),
+        squares_(square_index(all_sides_, 0)),
+        largest_(cols_) {}
 
-  void add(Executor& executor, Tensor tensor, int rows) override {
+  void add(Executor& executor, Tensor tensor, std::span<const float> factors, std::span<const float> targets) override {
+    const int rows = static_cast<int>(factors.size());
     const std::vector<float> values = executor.read(tensor, rows);
-    const int64_t across = sides_ * kSquareBands;
+    const int64_t across = all_sides_ * kSquareBands;
     bands_.resize(ceil_div(rows, kBandRows) * across);
     parallel_for(std::ssize(bands_), kSquareBands, [&](int64_t begin, int64_t end) {
+      const int64_t row = begin / across * kBandRows;
+      const int64_t side = begin % across / kSquareBands;
+      const Strided<const float> from = side < sides_ ? Strided<const float>{values.data(), cols_}
+                                                      : Strided<const float>{targets.data(), target_cols_};
       for (int64_t index = begin; index < end; ++index) {
-        const int64_t row = index / across * kBandRows;
-        const int64_t col = std::min(index % across * kBandCols, cols_);
+        const int64_t col =
+            std::min((side < sides_ ? side : side - sides_) * kSquare + (index - begin) * kBandCols, from.stride);
         HWY_DYNAMIC_DISPATCH(fill_band)
-        ({values.data() + row * cols_ + col, cols_}, rows - row, cols_ - col, bands_[index]);
+        ({from[row] + col, from.stride}, &factors[row], rows - row, from.stride - col, bands_[index]);
       }
     });
     for (int64_t first = 0; first < std::ssize(bands_); first += across) {
       for (int64_t col = 0; col < cols_; ++col) {
-        largest_[col] = std::max(largest_[col], 127 * bands_[first + col / kBandCols].scales[col % kBandCols]);
+        largest_[col] = std::max(largest_[col], bands_[first + col / kBandCols].largest[col % kBandCols]);
       }
     }
-    parallel_for(sides_ * sides_, 1, [&](int64_t index, int64_t /*end*/) {
+    parallel_for(all_sides_ * sides_, 1, [&](int64_t index, int64_t /*end*/) {
       const int64_t down = index / sides_;
       const int64_t side = index % sides_;
       for (int64_t first = 0; side <= down && first < std::ssize(bands_); first += across) {
         HWY_DYNAMIC_DISPATCH(add_square)
         (&bands_[first + down * kSquareBands], &bands_[first + side * kSquareBands],
-         squares_[triangle_row(down) + side]);
+         squares_[square_index(down, side)]);
       }
     });
   }
 
   std::vector<float> triangle() const override {
     std::vector<float> lower(triangle_row(cols_));
-    for (int64_t row = 0; row < cols_; ++row) {
-      for (int64_t col = 0; col <= row; col += kSquare) {
-        const Square& square = squares_[triangle_row(row / kSquare) + col / kSquare];
-        std::copy_n(square.sums[row % kSquare], std::min<int64_t>(kSquare, row + 1 - col),
-                    &lower[triangle_row(row) + col]);
-      }
-    }
+    for (int64_t row = 0; row < cols_; ++row) copy_row(row, row + 1, &lower[triangle_row(row)]);
     return lower;
+  }
+
+  std::vector<float> take_target_products() override {
+    std::vector<float> products(target_cols_ * cols_);
+    for (int64_t row = 0; row < target_cols_; ++row) copy_row(sides_ * kSquare + row, cols_, &products[row * cols_]);
+    std::fill(squares_.begin() + triangle_row(sides_), squares_.end(), Square{});
+    return products;
   }
 
   std::vector<float> largest() const override { return largest_; }
@@ -211,9 +235,22 @@ class CpuGram final : public Gram {
  private:
   static constexpr int64_t kSquareBands = kSquare / kBandCols;
 
+  int64_t square_index(int64_t down, int64_t side) const {
+    return triangle_row(std::min(down, sides_)) + std::max<int64_t>(down - sides_, 0) * sides_ + side;
+  }
+
+  void copy_row(int64_t row, int64_t count, float* out) const {
+    for (int64_t col = 0; col < count; col += kSquare) {
+      const Square& square = squares_[square_index(row / kSquare, col / kSquare)];
+      std::copy_n(square.sums[row % kSquare], std::min<int64_t>(kSquare, count - col), out + col);
+    }
+  }
+
   int64_t cols_;
-  int64_t sides_;
-  std::vector<Square> squares_;  // Those of the lower triangle.
+  int64_t target_cols_;
+  int64_t sides_;  // In squares.
+  int64_t all_sides_;
+  std::vector<Square> squares_;  // Those of the lower triangle, and then the targets' rows of them.
   std::vector<float> largest_;
   std::vector<Band> bands_;
 };
@@ -224,7 +261,7 @@ void add_product(Strided<float> sums, Strided<const float> left, Strided<const f
   HWY_DYNAMIC_DISPATCH(add_product)(sums, left, right, rows, depth);
 }
 
-std::unique_ptr<Gram> make_cpu_gram(int cols) { return std::make_unique<CpuGram>(cols); }
+std::unique_ptr<Gram> make_cpu_gram(const Gram::Shape& shape) { return std::make_unique<CpuGram>(shape); }
 
 }  // namespace nibble
 #endif

@@ -25,6 +25,6 @@ void add_product(Strided<float> sums, Strided<const float> left, Strided<const f
 
 // Rounds each column of each 512 rows to int8, which adds at most 0.3% to the diagonal and keeps the sum positive
 // semidefinite. Runs on all cores, and their number does not change the result.
-std::unique_ptr<Gram> make_cpu_gram(int cols);
+std::unique_ptr<Gram> make_cpu_gram(const Gram::Shape& shape);
 
 }  // namespace nibble

@@ -8,9 +8,9 @@
 #include "backends/host/memory.h"
 #include "core/error.h"
 #include "formats/encode.h"
+#include "io/sha256.h"
 #include "quantize/calibrated.h"
 #include "quantize/calibration_text.h"
-#include "quantize/moments.h"
 #include "quantize/sensitivity.h"
 #include "quantize/super_weights.h"
 
@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kMostCalibrationTokens = 1 << 24;
 // Change this with anything that changes what a piece of the work folder holds.
-constexpr const char* kMethod = "method 1";
+constexpr const char* kMethod = "method 2";
 
 // Makes the pages of a mapped tensor leave the process's memory with its matrix.
 void release_after_use(std::vector<Weight>& tensors) {
@@ -76,22 +76,26 @@ Windows own_text(const Checkpoint& source, const QuantizeOptions& options, const
                  const Progress& progress) {
   constexpr const char* kText = "text";
   const WorkFolder work = all.with(std::to_string(options.calibration_tokens));
-  if (!work.has(kText)) {
-    const Recipe& recipe = find_recipe("q4_k");
-    const Model writer(assemble(source, formats_by_recipe(source, recipe), recipe).checkpoint);
-    const Windows text = generate_windows(writer, options.device, options.calibration_tokens, progress);
+  Windows text;
+  if (work.has(kText)) {
+    const Metadata saved = work.read(kText).metadata;
+    const auto tokens = saved.get<std::vector<int64_t>>("tokens");
+    text = {static_cast<int>(saved.get<int64_t>("length")), {tokens.begin(), tokens.end()}};
+  }
+  if (std::ssize(text.tokens) >= options.calibration_tokens) return text;
+  const Recipe& recipe = find_recipe("q4_k");
+  const Model writer(assemble(source, formats_by_recipe(source, recipe), recipe).checkpoint);
+  generate_windows(writer, options.device, options.calibration_tokens, progress, text, [&] {
     Checkpoint piece;
     piece.metadata.set("length", text.length);
     piece.metadata.set("tokens", text.tokens);
     work.write(kText, piece);
-  }
-  const Metadata saved = work.read(kText).metadata;
-  const auto tokens = saved.get<std::vector<int64_t>>("tokens");
-  return {static_cast<int>(saved.get<int64_t>("length")), {tokens.begin(), tokens.end()}};
+  });
+  return text;
 }
 
 void check_stream_fits(int64_t tokens, const ModelConfig& config) {
-  const int64_t bytes = tokens * config.hidden * int64_t{sizeof(float)};
+  const int64_t bytes = 2 * tokens * config.hidden * int64_t{sizeof(float)};
   if (const int64_t free = host::free_memory_bytes(); bytes > free) {
     throw OutOfMemory("calibrating on {} tokens needs over {} bytes of memory, but {} are available; use fewer", tokens,
                       bytes, free);
@@ -114,11 +118,9 @@ PlannedModel calibrate(const Model& model, const QuantizeOptions& options, const
 
   const WorkFolder work = WorkFolder(options.work_folder).with(fingerprint(source, progress));
   const Windows text = given ? *given : own_text(source, options, work, progress);
-  const std::string text_digest =
-      digest({reinterpret_cast<const char*>(text.tokens.data()), text.tokens.size() * sizeof(int32_t)});
+  const std::string text_digest = sha256(text.tokens.data(), std::span(text.tokens).size_bytes());
   const Calibration calibration{source, model.config(),         *backend, *exact_backend,
                                 text,   work.with(text_digest), progress};
-  record_moments(calibration);
   if (options.bits) allocate_bits(measure_sensitivities(calibration, assignments), *options.bits, assignments);
   Checkpoint finished{.tensors = encode_blocks(calibration, assignments)};
   release_after_use(finished.tensors);

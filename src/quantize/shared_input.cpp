@@ -10,28 +10,27 @@
 
 namespace nibble {
 
-SharedInput::SharedInput(const Calibration& calibration, const Moments& moments) {
-  const std::span<const float> largest = floats_of(moments.largest);
-  if (largest.size() % kPanel == 0) {
-    metric_.emplace(floats_of(moments.products), static_cast<int>(largest.size()));
-    fold_ = choose_fold(calibration.source, calibration.config, moments.matrices, metric_->importance());
-  }
-  if (!fold_.scales.empty()) metric_->rescale(fold_.scales);
-  for (size_t col = 0; col < largest.size(); ++col) {
-    largest_input_ = std::max(largest_input_, largest[col] / (fold_.scales.empty() ? 1 : fold_.scales[col]));
-  }
+SharedInput::SharedInput(const Gram& gram) : largest_(gram.largest()) {
+  if (largest_.size() % kPanel == 0) metric_.emplace(gram.triangle(), static_cast<int>(largest_.size()));
 }
 
-Matrix SharedInput::encode(const Weight& weight, Format format, std::span<const float> divisors) const {
-  Matrix source = weight.load();
-  // The head takes no fold, and would be large in F32.
-  if (!fold_.scales.empty() || !divisors.empty()) source = rescaled(source, fold_.scales, divisors);
+Fold SharedInput::fold(const Checkpoint& weights, const ModelConfig& config, std::span<const std::string> matrices) {
+  if (!metric_) return {};
+  Fold fold = choose_fold(weights, config, matrices, metric_->importance());
+  if (!fold.scales.empty()) metric_->rescale(fold.scales);
+  for (size_t col = 0; col < fold.scales.size(); ++col) largest_[col] /= fold.scales[col];
+  return fold;
+}
+
+Weight SharedInput::encode(const Weight& weight, Format format, std::span<const float> shifts) const {
+  const Matrix source = weight.load();
   Matrix result = naming(weight.name, [&] {
-    return metric_ ? nibble::encode(source, format, metric_->view()) : nibble::encode(source, format);
+    return metric_ ? nibble::encode(source, format, metric_->view(), shifts) : nibble::encode(source, format);
   });
   // Takes the largest input to the largest E2M1 level times the largest E4M3 scale.
-  if (format == Format::kNvfp4) result.header.input_scale = largest_input_ / (Nvfp4::kLevels[7] * E4m3::kMax);
-  return result;
+  if (format == Format::kNvfp4)
+    result.header.input_scale = std::ranges::max(largest_) / (Nvfp4::kLevels[7] * E4m3::kMax);
+  return resident(weight.name, std::move(result));
 }
 
 }  // namespace nibble

@@ -1,26 +1,31 @@
 #pragma once
 
 #include <optional>
+#include <string>
+#include <vector>
 
+#include "ops/gram.h"
 #include "quantize/folding.h"
-#include "quantize/moments.h"
 #include "quantize/output_metric.h"
 
 namespace nibble {
 
-// Encodes the matrices that share one input. Their columns take the scales of its fold.
+// Encodes the matrices that share one input.
 class SharedInput {
  public:
-  SharedInput(const Calibration& calibration, const Moments& moments);
+  explicit SharedInput(const Gram& gram);
 
-  const Fold& fold() const { return fold_; }
-  // With rows divided by `divisors`, for the fold of a later input.
-  Matrix encode(const Weight& weight, Format format, std::span<const float> divisors = {}) const;
+  // Null if the rows are no multiple of kPanel. Such matrices are rounded plainly.
+  const OutputMetric* metric() const { return metric_ ? &*metric_ : nullptr; }
+
+  // Chooses a fold for these matrices. From then on `encode` is for matrices that have taken it.
+  Fold fold(const Checkpoint& weights, const ModelConfig& config, std::span<const std::string> matrices);
+  // `shifts` are as for the `encode` of rounding.h.
+  Weight encode(const Weight& weight, Format format, std::span<const float> shifts = {}) const;
 
  private:
-  std::optional<OutputMetric> metric_;  // Rows that are no multiple of kPanel are rounded plainly.
-  Fold fold_;
-  float largest_input_ = 0;
+  std::optional<OutputMetric> metric_;
+  std::vector<float> largest_;
 };
 
 }  // namespace nibble

@@ -1,15 +1,14 @@
 #include "quantize/work_folder.h"
 
 #include <fcntl.h>
-#include <fmt/ranges.h>
-#include <openssl/sha.h>
+#include <fmt/format.h>
 
-#include <array>
 #include <filesystem>
 #include <utility>
 
 #include "io/file.h"
 #include "io/gguf.h"
+#include "io/sha256.h"
 
 namespace nibble {
 namespace {
@@ -26,7 +25,7 @@ WorkFolder::WorkFolder(std::string path) : path_(std::move(path)) {
 
 WorkFolder WorkFolder::with(std::string_view settings) const {
   WorkFolder narrower = *this;
-  narrower.key_ += digest(settings).substr(0, kKeyLetters) + "-";
+  narrower.key_ += sha256(settings.data(), settings.size()).substr(0, kKeyLetters) + "-";
   return narrower;
 }
 
@@ -50,19 +49,9 @@ void WorkFolder::clear() const {
   if (std::filesystem::is_empty(path_)) std::filesystem::remove(path_);
 }
 
-std::string digest(std::string_view bytes) {
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> hash;
-  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), hash.data());
-  return fmt::format("{:02x}", fmt::join(hash, ""));
-}
-
 Weight borrowed(std::string name, std::span<const float> values) {
   const std::shared_ptr<const uint8_t> data(std::shared_ptr<void>(), reinterpret_cast<const uint8_t*>(values.data()));
   return resident(std::move(name), {Format::kF32, 1, std::ssize(values), data});
-}
-
-std::span<const float> floats_of(const Matrix& matrix) {
-  return {reinterpret_cast<const float*>(matrix.data.get()), static_cast<size_t>(matrix.rows * matrix.cols)};
 }
 
 }  // namespace nibble

@@ -35,12 +35,7 @@ class WorkFolder {
   std::string key_;
 };
 
-// SHA-256, in hexadecimal.
-std::string digest(std::string_view bytes);
-
 // A tensor of a piece that refers to `values` and does not copy them.
 Weight borrowed(std::string name, std::span<const float> values);
-// The values of an F32 matrix that is aligned, as those of a piece are.
-std::span<const float> floats_of(const Matrix& matrix);
 
 }  // namespace nibble

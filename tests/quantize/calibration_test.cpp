@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <numeric>
 #include <random>
 
 #include "backends/cuda/gram.h"
@@ -11,6 +13,7 @@
 #include "quantize/allocation.h"
 #include "quantize/output_metric.h"
 #include "quantize/products.h"
+#include "quantize/refit.h"
 #include "quantize/rounding.h"
 #include "quantize/work_folder.h"
 
@@ -66,21 +69,61 @@ double cost_under(const ErrorMetric& metric, const std::vector<float>& errors) {
   return sum;
 }
 
-void check_gram(Device device, std::unique_ptr<Gram> (*make_gram)(int)) {
-  for (const auto& [rows, cols] : {std::pair(2, 1), {514, 17}, {1030, 300}}) {
+// The sum of t xᵀ over the rows from `first` to `end`.
+std::vector<float> exact_target_products(const std::vector<float>& targets, const std::vector<float>& values, int cols,
+                                         int first, int end) {
+  const size_t target_cols = targets.size() / (values.size() / cols);
+  std::vector<double> sums(target_cols * cols);
+  for (size_t row = first; row < static_cast<size_t>(end); ++row) {
+    for (size_t i = 0; i < sums.size(); ++i) {
+      sums[i] += double{targets[row * target_cols + i / cols]} * values[row * cols + i % cols];
+    }
+  }
+  return {sums.begin(), sums.end()};
+}
+
+std::vector<float> times_rows(std::vector<float> values, const std::vector<float>& factors) {
+  for (size_t i = 0; i < values.size(); ++i) values[i] *= factors[i / (values.size() / factors.size())];
+  return values;
+}
+
+double relative_error(const std::vector<float>& found, const std::vector<float>& exact) {
+  REQUIRE(found.size() == exact.size());
+  double error = 0;
+  double size = 0;
+  for (size_t i = 0; i < found.size(); ++i) {
+    error += std::pow(found[i] - exact[i], 2);
+    size += std::pow(exact[i], 2);
+  }
+  return std::sqrt(error / size);
+}
+
+void check_gram(Device device, std::unique_ptr<Gram> (*make_gram)(const Gram::Shape&)) {
+  for (const Gram::Shape& shape : {Gram::Shape{1, 0, 2}, {17, 260, 514}, {300, 3, 1030}}) {
+    const auto [cols, target_cols, rows] = shape;
     Program program;
     const Tensor tensor = program.tensor(cols, /*visible=*/true);
     program.ops.emplace_back(Tap{tensor, program.tensor(cols, /*visible=*/true)});
     const auto executor = make_backend(device, {})->load(program, {.pages = 1, .context = 1, .prompt_rows = rows});
     const std::vector<float> values = activations(rows, cols);
-    const auto gram = make_gram(cols);
-    for (const std::span<const float> batch : {std::span(values).first(cols), std::span(values).subspan(cols)}) {
-      executor->write(tensor, batch);
-      gram->add(*executor, tensor, std::ssize(batch) / cols);
+    const std::vector<float> targets = gaussian(rows * target_cols, 5);
+    std::vector<float> factors(rows);
+    for (int row = 0; row < rows; ++row) factors[row] = row % 3 == 0 ? 0.5F : 0.75F;
+    const std::vector<float> scaled = times_rows(values, factors);
+
+    const auto gram = make_gram(shape);
+    for (const auto& [first, count] : {std::pair<size_t, size_t>(0, 1), {1, rows - 1}}) {
+      executor->write(tensor, std::span(values).subspan(first * cols, count * cols));
+      gram->add(*executor, tensor, std::span(factors).subspan(first, count),
+                std::span(targets).subspan(first * target_cols, count * target_cols));
+      if (target_cols == 0) continue;
+      // These sums are all noise, so they keep the whole error of rounding both factors to int8.
+      CHECK(relative_error(gram->take_target_products(), exact_target_products(times_rows(targets, factors), scaled,
+                                                                               cols, first, first + count)) < 0.02);
     }
 
     const std::vector<float> found = gram->triangle();
-    const std::vector<float> exact = exact_products(values, cols);
+    const std::vector<float> exact = exact_products(scaled, cols);
     REQUIRE(found.size() == exact.size());
     double worst = 0;
     for (int i = 0; i < cols; ++i) {
@@ -115,7 +158,7 @@ TEST_CASE("the output metric is the damped quadratic form, also with dead channe
   for (int i = 0; i < kCols; ++i) diagonal[i] = products[triangle_row(i) + i];
   std::ranges::sort(diagonal);
   for (int i = 0; i < kCols; ++i) {
-    products[triangle_row(i) + i] = 1.02F * products[triangle_row(i) + i] + 0.01F * diagonal[kCols / 2];
+    products[triangle_row(i) + i] = 1.06F * products[triangle_row(i) + i] + 0.01F * diagonal[kCols / 2];
   }
   std::vector<float> errors = gaussian(kCols, 2);
   const double expected = output_error(products, kCols, errors);
@@ -146,6 +189,40 @@ TEST_CASE("in every format, error feedback at least halves the output's error on
     CAPTURE(format.name);
     CHECK(error_of(encode(source, format.format, metric.view())) < 0.5 * error_of(encode(source, format.format)));
   }
+}
+
+TEST_CASE("a refit learns what the input predicts of the targets, and not their noise") {
+  constexpr int kTokens = 2048;
+  constexpr int kRows = 70;
+  constexpr int kCols = 256;
+  const std::vector<float> values = activations(kTokens, kCols);
+  const std::vector<float> products = exact_products(values, kCols);
+  const OutputMetric metric(products, kCols);
+  const std::vector<float> weights = gaussian(kRows * kCols, 4);
+  Matrix source = borrowed("", weights).load();
+  source.rows = kRows;
+  source.cols = kCols;
+  const auto change_for = [&](const std::vector<float>& targets) {
+    const std::vector<float> shifts =
+        refit_shifts(metric, {exact_target_products(targets, values, kCols, 0, kTokens / 2),
+                              exact_target_products(targets, values, kCols, kTokens / 2, kTokens)});
+    std::vector<float> change = decode(encode(source, Format::kQ8_0, metric.view(), shifts));
+    std::ranges::transform(change, weights, change.begin(), std::minus());
+    return change;
+  };
+
+  const std::vector<float> planted = gaussian(kRows * kCols, 6);
+  std::vector<float> targets(size_t{kTokens} * kRows);
+  for (size_t i = 0; i < targets.size(); ++i) {
+    const auto row = planted.begin() + i % kRows * kCols;
+    targets[i] = 0.2F * std::inner_product(row, row + kCols, &values[i / kRows * kCols], 0.0F);
+  }
+  std::vector<float> missed = change_for(targets);
+  for (size_t i = 0; i < missed.size(); ++i) missed[i] = missed[i] / 0.2F - planted[i];
+  CHECK(output_error(products, kCols, missed) < 0.03 * output_error(products, kCols, planted));
+
+  // A plain least-squares fit would change the outputs by one noise variance for each weight.
+  CHECK(output_error(products, kCols, change_for(gaussian(kTokens * kRows, 7))) < 0.03 * kRows * kCols);
 }
 
 // Bits a weight, and the predicted divergence.
@@ -192,8 +269,8 @@ TEST_CASE("a budget is kept and spent, at least as well as by any pair of format
     CHECK(spent > bits - 0.02);
 
     using enum Format;
-    for (const Format even : {kGqh2H, kQ2K, kGqh3, kGqh4, kQ5K, kQ6K}) {
-      for (const Format odd : {kGqh2H, kQ2K, kGqh3, kGqh4, kQ5K, kQ6K}) {
+    for (const Format even : {kIq2Xxs, kIq2Xs, kIq2S, kGqh3, kGqh4, kQ5K, kQ6K}) {
+      for (const Format odd : {kIq2Xxs, kIq2Xs, kIq2S, kGqh3, kGqh4, kQ5K, kQ6K}) {
         for (Assignment& assigned : assignments) {
           if (is_allocated(assigned.tensor, config)) assigned.format = block_of(assigned.tensor.name) % 2 ? odd : even;
         }

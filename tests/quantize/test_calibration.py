@@ -111,6 +111,14 @@ def test_nvfp4_gets_input_scales_and_provenance(nibble, model, text, out, dump, 
     assert not any("calibration" in key for key in keys_of(tmp_path / "again.gguf"))
 
 
+def kill_at(build, command, work, piece):
+    with subprocess.Popen([build / "nibble", *map(str, command)], stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not any(work.glob(f"*-{piece}.gguf")):
+            time.sleep(0.001)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+
+
 def test_a_killed_run_goes_on_to_the_same_bytes(nibble, build, model, text, out, tmp_path):
     command = ["quantize", model(), out, "--bits", 4, "--calibration", text, *SHORT]
     nibble(*command)
@@ -118,24 +126,40 @@ def test_a_killed_run_goes_on_to_the_same_bytes(nibble, build, model, text, out,
     out.unlink()
     work = tmp_path / "out.gguf.work"
     kept = {}
-    for piece in ("stream", "probes", "block-1"):
-        with subprocess.Popen([build / "nibble", *map(str, command)], stderr=subprocess.DEVNULL) as process:
-            while process.poll() is None and not any(work.glob(f"*-{piece}.gguf")):
-                time.sleep(0.001)
-            process.kill()
-        assert process.returncode == -signal.SIGKILL and not out.exists()
+    for piece in ("probes", "streams", "block-2"):
+        kill_at(build, command, work, piece)
+        assert not out.exists()
         assert all(path.stat().st_mtime_ns == changed for path, changed in kept.items())
-        kept |= {path: path.stat().st_mtime_ns for path in work.glob("*-moments-0.gguf")}
+        kept |= {path: path.stat().st_mtime_ns for path in work.glob("*-block-0.gguf")}
+    assert kept
     (work / "notes.txt").write_text("mine")
     assert "Measuring" not in nibble(*command).stderr
     assert out.read_bytes() == whole
     assert [path.name for path in work.iterdir()] == ["notes.txt"]
 
 
+def test_text_that_was_written_before_a_kill_is_kept(nibble, build, model, out, tmp_path):
+    source = model({"model_type": "llama", "max_position_embeddings": 64})
+    work = tmp_path / "work"
+    command = ["quantize", source, out, "--type", "q4_0", "--calibrate", "--device", "cpu", "--work-dir", work]
+    nibble(*command[:-2])
+    whole = out.read_bytes()
+
+    def written():
+        return gguf.GGUFReader(next(work.glob("*-text.gguf"))).fields["tokens"].contents()
+
+    kill_at(build, command, work, "text")
+    start = written()
+    assert 0 < len(start) < 65536
+    nibble(*command)
+    assert written()[: len(start)] == start and len(written()) == 65536
+    assert out.read_bytes() == whole
+
+
 def test_the_work_of_another_model_or_text_is_not_reused(nibble, model, text, out, tmp_path):
     def measures(seed):
         flags = ["--type", "q4_0", "--calibration", text, *SHORT, "--work-dir", tmp_path / "work"]
-        return "Measuring" in nibble("quantize", model({"model_type": "llama"}, seed), out, *flags).stderr
+        return "Quantising" in nibble("quantize", model({"model_type": "llama"}, seed), out, *flags).stderr
 
     assert [measures(0), measures(0), measures(1)] == [True, False, True]
     text.write_bytes(b"\xef\xbb\xbf" + text.read_bytes().replace(b"\n", b"\r\n"))
@@ -151,7 +175,7 @@ def test_scales_beside_the_weights_count_as_another_model(nibble, model, text, o
     nibble("quantize", source, out, *flags)
     scales = dump(source, "blk.0.ffn_down.scale")
     source.write_bytes(source.read_bytes().replace(scales.tobytes(), (4 * scales).tobytes()))
-    assert "Measuring" in nibble("quantize", source, out, *flags).stderr
+    assert "Quantising" in nibble("quantize", source, out, *flags).stderr
 
 
 def test_refusals_come_before_any_work(refuses, model, text, out, tmp_path):
@@ -164,7 +188,7 @@ def test_refusals_come_before_any_work(refuses, model, text, out, tmp_path):
         ("cannot reach nan bits", "--bits", "nan"),
         ("cannot reach 16 bits", "--bits", 16),
         ("only apply to a calibration", "--type", "q4_0", "--work-dir", tmp_path / "work"),
-        ("does not quantise to it", "--type", "iq2_s", "--calibrate"),
+        ("does not quantise to it", "--type", "iq3_s", "--calibrate"),
         ("less than one window", "--bits", 4, "--calibration", tmp_path / "short.txt"),
         ("No such file", "--bits", 4, "--calibration", tmp_path / "absent.txt"),
         ("cannot calibrate on 0 tokens", "--bits", 4, "--calibration-tokens", 0),

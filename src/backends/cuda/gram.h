@@ -6,7 +6,7 @@
 
 namespace nibble {
 
-// In float32. The rows never leave the card.
-std::unique_ptr<Gram> make_cuda_gram(int cols);
+// In float32. The tensor never leaves the card.
+std::unique_ptr<Gram> make_cuda_gram(const Gram::Shape& shape);
 
 }  // namespace nibble
