@@ -49,7 +49,7 @@ class BlockEncoder : TileEncoder<F> {
     for (size_t lane = 0; lane < weights.size() / F::kGroup; ++lane) {
       for (int i = 0; i < F::kGroup; ++i) tile_.weights[i][lane] = weights[lane * F::kGroup + i] * inverse;
     }
-    if constexpr (CodebookFormat<F>) match_codebook(tile_);
+    if constexpr (CodebookFormat<F>) match_codebook(this->levels_, tile_);
   }
 
   // The best scales under each of a few block scales, and of those the best for each block. Returns the squared error.

@@ -12,6 +12,8 @@ namespace nibble {
 //   codebook()             kRows rows of kVector magnitudes, from 1 to 63 in units of kUnit
 //   index(block, vector)   the row of weights kVector · vector and on
 //   signs(block, octet)    a byte whose bit e negates weight 8 · octet + e
+// One that can be encoded has set_factor(block, group, factor) and set_vector(block, vector, index, signs), which fill
+// in a zeroed block.
 template <typename F>
 concept CodebookFormat = requires {
   F::kVector;
@@ -27,6 +29,8 @@ struct SignWord {
 
   NIBBLE_HOST_DEVICE constexpr int seven_signs(int octet) const { return bits(word, 7 * octet, 7); }
   NIBBLE_HOST_DEVICE constexpr int factor() const { return bits(word, 28, 4); }
+  void set_seven_signs(int octet, unsigned signs) { word |= signs << 7 * octet; }
+  void set_factor(unsigned factor) { word |= factor << 28; }
 };
 #pragma pack(pop)
 
@@ -46,6 +50,7 @@ template <typename F>
 struct Codebook {
   static constexpr Format kFormat = F::kInfo.format;
   static constexpr int kWeights = 256;
+  static constexpr bool kEvenSigns = true;  // Whether only an even number of each eight weights can be negative.
 
   // In units of kUnit.
   static int signed_magnitude(const auto& block, int i) {

@@ -4,7 +4,7 @@
 
 namespace nibble {
 
-// False for Q4_1, Q5_1, MXFP4 and the IQ2 and IQ3 types, which are only read.
+// False for Q4_1, Q5_1, MXFP4 and the IQ3 types, which are only read.
 bool can_encode(Format format);
 void check_can_encode(Format format);  // Throws InvalidInput.
 

@@ -77,11 +77,9 @@ class StripEncoder : TileEncoder<F> {
     for (int group = 0; group < kGroups; ++group) {
       const int start = first + group * F::kGroup;
       aim_tile(strip.weights.data(), strip.carried.data(), strip.errors.data(), strip.metric, start, tile_);
-      if constexpr (CodebookFormat<F>) {
-        match_codebook(tile_);  // Its vectors take feedback from earlier groups only.
-      } else {
-        tile_.metric = strip.metric.from(start);
-      }
+      tile_.metric = strip.metric.from(start);
+      // A codebook's vectors take feedback from earlier groups only.
+      if constexpr (CodebookFormat<F>) match_codebook(this->levels_, tile_);
       typename Base::Places places;
       for (int lane = 0; lane < kLanes; ++lane) places[lane] = {&candidate.blocks[lane], group};
       const Lanes costs = this->choose_scales(this->first_guess(), places);

@@ -107,11 +107,10 @@ struct Gqh2C : Codebook<Gqh2C> {
     return block.d.value() * gqh_ratio(factor(block, group));
   }
 
-  // These two fill in a zeroed block.
-  static void set_factor(Block& block, int group, unsigned factor) { block.groups[group].signs.word |= factor << 28; }
+  static void set_factor(Block& block, int group, int factor) { block.groups[group].signs.set_factor(factor); }
   static void set_vector(Block& block, int vector, int index, unsigned signs) {
     block.groups[vector / 4].indices[vector % 4] = index;
-    block.groups[vector / 4].signs.word |= signs >> 1 << 7 * (vector % 4);
+    block.groups[vector / 4].signs.set_seven_signs(vector % 4, signs >> 1);
   }
 };
 

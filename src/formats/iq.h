@@ -49,6 +49,12 @@ struct Iq2Xxs : Iq<Iq2Xxs> {
   NIBBLE_HOST_DEVICE static constexpr int half_factor(const Block& block, int group) {
     return block.groups[group].signs.factor();
   }
+
+  static void set_factor(Block& block, int group, int factor) { block.groups[group].signs.set_factor(factor / 2); }
+  static void set_vector(Block& block, int vector, int index, unsigned signs) {
+    block.groups[vector / 4].indices[vector % 4] = index;
+    block.groups[vector / 4].signs.set_seven_signs(vector % 4, bits(signs, 0, 7));
+  }
 };
 
 struct Iq2Xs : Iq<Iq2Xs> {
@@ -70,6 +76,12 @@ struct Iq2Xs : Iq<Iq2Xs> {
   }
   NIBBLE_HOST_DEVICE static constexpr int half_factor(const Block& block, int group) {
     return consecutive<4>(block.factors, group).get();
+  }
+
+  static void set_factor(Block& block, int group, int factor) { consecutive<4>(block.factors, group).set(factor / 2); }
+  static void set_vector(Block& block, int vector, int index, unsigned signs) {
+    block.vectors[vector][0] = index;
+    block.vectors[vector][1] = signs << 1 | index >> 8;
   }
 };
 
@@ -96,6 +108,8 @@ struct Iq3Xxs : Iq<Iq3Xxs> {
 // IQ2_S and IQ3_S store all eight signs, and the bits of each index above its low byte apart.
 template <typename F>
 struct IqS : Iq<F> {
+  static constexpr bool kEvenSigns = false;
+
   NIBBLE_HOST_DEVICE static constexpr int index(const auto& block, int vector) {
     return block.low[vector] | consecutive<F::kRows / 512>(block.high, vector).get() << 8;
   }
@@ -118,6 +132,13 @@ struct Iq2S : IqS<Iq2S> {
   };
 
   static const uint8_t* codebook() { return kIq2SCodebook.data(); }
+
+  static void set_factor(Block& block, int group, int factor) { consecutive<4>(block.factors, group).set(factor / 2); }
+  static void set_vector(Block& block, int vector, int index, unsigned signs) {
+    block.low[vector] = index;
+    consecutive<2>(block.high, vector).set(index >> 8);
+    block.signs[vector] = signs;
+  }
 };
 
 struct Iq3S : IqS<Iq3S> {

@@ -5,8 +5,6 @@
 #include <limits>
 #include <span>
 
-#include "formats/gqh.h"
-
 // These add nothing that plain float arithmetic uses.
 #ifndef HWY_DISABLED_TARGETS
 #define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2)
@@ -24,9 +22,6 @@ namespace hn = hwy::HWY_NAMESPACE;
 constexpr hn::CappedTag<float, kLanes> kTag;
 using Vec = hn::Vec<decltype(kTag)>;
 
-constexpr int kRows = std::size(kGqh2Codebook);
-constexpr int kVectors = 4;  // In a group of GQH2_C.
-
 Vec all(float value) { return hn::Set(kTag, value); }
 Vec load(const Lanes& lanes, size_t lane) { return hn::LoadU(kTag, &lanes[lane]); }
 void store(Vec values, Lanes& lanes, size_t lane) { hn::StoreU(values, kTag, &lanes[lane]); }
@@ -37,7 +32,8 @@ Vec nearest_storable(Vec factor, const Storable& storable) {
   const Vec binade = hn::And(factor, all(std::numeric_limits<float>::infinity()));
   const Vec spacing = hn::Max(hn::Mul(binade, all(1.0F / (1 << storable.mantissa_bits))), all(storable.spacing));
   const Vec aligner = hn::Mul(spacing, all(0x1.8p23F));
-  return hn::Clamp(hn::Sub(hn::Add(factor, aligner), aligner), all(storable.least), all(storable.most));
+  const Vec aligned = hn::Sub(hn::Add(hn::Sub(factor, all(storable.origin)), aligner), aligner);
+  return hn::Clamp(hn::Add(aligned, all(storable.origin)), all(storable.least), all(storable.most));
 }
 
 Vec nearest_integer(Vec scaled, const Levels& levels) {
@@ -116,41 +112,42 @@ struct TableError {
   }
 };
 
+Vec importance_of(const Tile& tile, int weight) { return all(tile.metric ? tile.metric.importance[weight] : 1); }
+
 // The error if every weight became zero.
-Vec energy(const Tile& tile, size_t lane) {
-  if (tile.metric) return round_with_feedback(tile, lane, all(1), all(0), [](int, Vec) HWY_ATTR { return all(0); });
+Vec energy(const Tile& tile, const Levels& levels, size_t lane) {
+  if (tile.metric && levels.kind != Levels::Kind::kCodebook) {
+    return round_with_feedback(tile, lane, all(1), all(0), [](int, Vec) HWY_ATTR { return all(0); });
+  }
   Vec sum = all(0);
-  for (int i = 0; i < tile.group; ++i) sum = hn::Add(sum, square(load(tile.weights[i], lane)));
+  for (int i = 0; i < tile.group; ++i) {
+    sum = hn::Add(sum, hn::Mul(importance_of(tile, i), square(load(tile.weights[i], lane))));
+  }
   return sum;
 }
 
-// With x a vector, c a row and s the scale, |x - sc|² is |x|² + 2s(s|c|²/2 - x·c). The bracket is the row's cost.
-struct CodebookError {
-  static const std::array<float, kRows>& half_norms() {
-    static const std::array<float, kRows> norms = [] {
-      std::array<float, kRows> sums{};
-      for (int row = 0; row < kRows; ++row) {
-        for (const int numerator : kGqh2Codebook[row]) sums[row] += numerator * numerator / (2.0F * 64 * 64);
-      }
-      return sums;
-    }();
-    return norms;
-  }
-  const std::array<float, kRows>& norms = half_norms();
+// With x a vector, c a row and s the scale, |x - sc|² is |x|² + 2s(s|c|²/2 - x·c). The bracket is the cost of a match.
+HWY_INLINE Vec match_cost(const Tile& tile, size_t lane, int match, Vec scale) {
+  return hn::Sub(hn::Mul(scale, all(tile.half_norms[match])), load(tile.matches[match], lane));
+}
 
-  HWY_INLINE Vec cost(const Tile& tile, size_t lane, int row, int vector, Vec scale) const {
-    return hn::Sub(hn::Mul(scale, all(norms[row])), load(tile.matches[row * kVectors + vector], lane));
-  }
+struct CodebookError {
+  const Levels& levels;
+
   Vec operator()(const Tile& tile, size_t lane, Vec scale, Vec /*offset*/) const {
+    const int rows = levels.codebook_rows();
+    const auto cheaper = [&](int match) HWY_ATTR {
+      return hn::Min(match_cost(tile, lane, match, scale), match_cost(tile, lane, match + 1, scale));
+    };
     Vec sum = all(0);
-    for (int vector = 0; vector < kVectors; ++vector) {
+    for (int first = 0; first < std::ssize(tile.matches); first += rows) {
       Vec least = all(std::numeric_limits<float>::max());
-      for (int row = 0; row < kRows; row += 2) {
-        least = hn::Min(least, hn::Min(cost(tile, lane, row, vector, scale), cost(tile, lane, row + 1, vector, scale)));
+      for (int match = first; match < first + rows; match += 4) {
+        least = hn::Min(least, hn::Min(cheaper(match), cheaper(match + 2)));
       }
       sum = hn::Add(sum, least);
     }
-    return hn::Add(energy(tile, lane), hn::Mul(hn::Add(scale, scale), sum));
+    return hn::Add(energy(tile, levels, lane), hn::Mul(hn::Add(scale, scale), sum));
   }
 };
 
@@ -165,7 +162,7 @@ Fit search(const Tile& tile, const Levels& levels, const Storable& storable, con
     const Vec step = hn::Max(hn::Mul(hn::Abs(centre), all(window.step)), all(storable.spacing));
     Vec best_factor = all(0);
     Vec best_offset_factor = all(0);
-    Vec best_error = energy(tile, lane);
+    Vec best_error = storable.least > 0 ? all(std::numeric_limits<float>::max()) : energy(tile, levels, lane);
     const auto consider = [&](Vec factor, Vec offset_factor) HWY_ATTR {
       const Vec error = error_of(tile, lane, hn::Mul(factor, unit), hn::Mul(offset_factor, offset_unit));
       const auto better = hn::Lt(error, best_error);
@@ -198,7 +195,7 @@ Fit search_scales(const Tile& tile, const Levels& levels, const Storable& storab
                   const Guess& guess) {
   const auto with = [&](const auto& error) HWY_ATTR { return search(tile, levels, storable, window, guess, error); };
   if (levels.kind == Levels::Kind::kIntegers) return with(IntegerError{levels});
-  if (levels.kind == Levels::Kind::kCodebook) return with(CodebookError{});
+  if (levels.kind == Levels::Kind::kCodebook) return with(CodebookError{levels});
   if (levels.kind == Levels::Kind::kTable) return with(TableError<16, false>(levels));
   if (levels.values.size() == 16) return with(TableError<8, true>(levels));
   if (levels.values.size() == 8) return with(TableError<4, true>(levels));
@@ -231,38 +228,59 @@ void aim_tile(const Lanes* weights, const Lanes* carried, const Lanes* errors, c
   }
 }
 
-void match_codebook(Tile& tile) {
-  tile.matches.resize(kRows * kVectors);
-  for (size_t lane = 0; lane < kLanes; lane += hn::Lanes(kTag)) {
-    for (int vector = 0; vector < kVectors; ++vector) {
-      const Lanes* const weights = &tile.weights[8 * vector];
-      Vec signs = all(1);
-      for (int i = 0; i < 8; ++i) signs = hn::Xor(signs, hn::And(load(weights[i], lane), hn::SignBit(kTag)));
-      // With an odd number of negative weights, the one that contributes least must take the wrong sign.
-      const Vec penalty = hn::Sub(all(1), signs);
-      for (int row = 0; row < kRows; ++row) {
-        Vec sum = all(0);
-        Vec least = all(std::numeric_limits<float>::max());
+// Of the vector that starts at weight `first`, with each row.
+template <bool kEvenSigns>
+void match_vector(const Levels& codebook, const Tile& tile, size_t lane, int first, Lanes* matches) {
+  Vec sizes[kVectorWeights];
+  Vec signs = all(1);
+  for (int i = 0; i < kVectorWeights; ++i) {
+    const Vec weight = load(tile.weights[first + i], lane);
+    sizes[i] = hn::Mul(hn::Abs(weight), importance_of(tile, first + i));
+    signs = hn::Xor(signs, hn::And(weight, hn::SignBit(kTag)));
+  }
+  // With an odd number of negative weights, the one that contributes least must take the wrong sign.
+  const Vec penalty = hn::Sub(all(1), signs);
+  const int rows = codebook.codebook_rows();
+  const float* const magnitudes = codebook.values.data();
+  for (int row = 0; row < rows; ++row) {
+    Vec sum = hn::Mul(sizes[0], all(magnitudes[row]));
+    Vec least = sum;
 #pragma GCC unroll 8
-        for (int i = 0; i < 8; ++i) {
-          const Vec product = hn::Mul(hn::Abs(load(weights[i], lane)), all(kGqh2Codebook[row][i]));
-          sum = hn::Add(sum, product);
-          least = hn::Min(least, product);
-        }
-        const Vec match = hn::Mul(hn::Sub(sum, hn::Mul(least, penalty)), all(1.0F / 64));
-        store(match, tile.matches[row * kVectors + vector], lane);
+    for (int i = 1; i < kVectorWeights; ++i) {
+      const Vec product = hn::Mul(sizes[i], all(magnitudes[i * rows + row]));
+      sum = hn::Add(sum, product);
+      least = hn::Min(least, product);
+    }
+    store(kEvenSigns ? hn::Sub(sum, hn::Mul(least, penalty)) : sum, matches[row], lane);
+  }
+}
+
+void match_codebook(const Levels& codebook, Tile& tile) {
+  const int rows = codebook.codebook_rows();
+  tile.matches.resize(tile.group / kVectorWeights * rows);
+  tile.half_norms.resize(tile.matches.size());
+  const auto match = codebook.even_signs ? match_vector<true> : match_vector<false>;
+  for (int first = 0, at = 0; first < tile.group; first += kVectorWeights, at += rows) {
+    for (size_t lane = 0; lane < kLanes; lane += hn::Lanes(kTag)) match(codebook, tile, lane, first, &tile.matches[at]);
+    for (int row = 0; row < rows; row += hn::Lanes(kTag)) {
+      Vec sum = all(0);
+      for (int i = 0; i < kVectorWeights; ++i) {
+        const Vec magnitudes = hn::LoadU(kTag, &codebook.values[i * rows + row]);
+        sum = hn::Add(sum, hn::Mul(importance_of(tile, first + i), square(magnitudes)));
       }
+      hn::StoreU(hn::Mul(sum, all(0.5F)), kTag, &tile.half_norms[at + row]);
     }
   }
 }
 
-Vec nearest_row(const Tile& tile, size_t lane, int vector, Vec scale) {
-  const CodebookError error;
+Vec nearest_row(const Tile& tile, const Levels& codebook, size_t lane, int vector, Vec scale) {
+  const int rows = codebook.codebook_rows();
   Vec best = all(0);
   Vec least = all(std::numeric_limits<float>::max());
-  for (int row = 0; row < kRows; ++row) {
-    const Vec cost = error.cost(tile, lane, row, vector, scale);
-    best = hn::IfThenElse(hn::Lt(cost, least), all(row), best);
+  Vec index = all(0);
+  for (int match = vector * rows; match < (vector + 1) * rows; ++match, index = hn::Add(index, all(1))) {
+    const Vec cost = match_cost(tile, lane, match, scale);
+    best = hn::IfThenElse(hn::Lt(cost, least), index, best);
     least = hn::Min(least, cost);
   }
   return best;
@@ -285,7 +303,7 @@ Ranks round_tile(const Tile& tile, const Levels& levels, const Lanes& scales, co
   for (size_t lane = 0; lane < kLanes; lane += hn::Lanes(kTag)) {
     const Vec scale = load(scales, lane);
     const Vec inverse = hn::IfThenZeroElse(hn::Eq(scale, all(0)), hn::Div(all(1), scale));
-    if (tile.metric) {
+    if (tile.metric && !codebook) {
       round_with_feedback(tile, lane, inverse, load(offsets, lane), [&](int i, Vec aim) HWY_ATTR {
         const auto rank = hn::ConvertTo(kIntegers, nearest_rank(aim, levels));
         hn::StoreU(rank, kIntegers, &ranks[i][lane]);
@@ -293,9 +311,9 @@ Ranks round_tile(const Tile& tile, const Levels& levels, const Lanes& scales, co
       });
       continue;
     }
-    for (int i = 0; i < (codebook ? kVectors : tile.group); ++i) {
+    for (int i = 0; i < (codebook ? tile.group / kVectorWeights : tile.group); ++i) {
       const Vec scaled = hn::Mul(hn::Add(load(tile.weights[i], lane), load(offsets, lane)), inverse);
-      const Vec rank = codebook ? nearest_row(tile, lane, i, scale) : nearest_rank(scaled, levels);
+      const Vec rank = codebook ? nearest_row(tile, levels, lane, i, scale) : nearest_rank(scaled, levels);
       hn::StoreU(hn::ConvertTo(kIntegers, rank), kIntegers, &ranks[i][lane]);
     }
   }
@@ -319,7 +337,7 @@ void aim_tile(const Lanes* weights, const Lanes* carried, const Lanes* errors, c
   HWY_DYNAMIC_DISPATCH(aim_tile)(weights, carried, errors, metric, first, tile);
 }
 
-void match_codebook(Tile& tile) { HWY_DYNAMIC_DISPATCH(match_codebook)(tile); }
+void match_codebook(const Levels& codebook, Tile& tile) { HWY_DYNAMIC_DISPATCH(match_codebook)(codebook, tile); }
 
 Fit search_scales(const Tile& tile, const Levels& levels, const Storable& storable, const Window& window,
                   const Guess& guess) {

@@ -11,6 +11,7 @@ namespace nibble {
 
 constexpr int kLanes = 16;
 constexpr int kMaxGroup = 32;
+constexpr int kVectorWeights = 8;  // In the codebooks that can be encoded.
 using Lanes = std::array<float, kLanes>;
 
 // What the errors e of consecutive weights in a row cost: Σ_j importance[j] · (e_j + Σ_{k < j} feedback(j)[k] · e_k)².
@@ -28,10 +29,12 @@ struct ErrorMetric {
 
 struct Tile {
   int group = 0;       // Weights in a group.
-  ErrorMetric metric;  // Empty for plain squared error, as it must be for the codebook.
+  ErrorMetric metric;  // Empty for plain squared error. Of a codebook's, only the importance counts.
   alignas(64) std::array<Lanes, kMaxGroup> weights{};
-  // GQH2_C only: for each codebook row and each of a group's four vectors, their dot product under the best signs.
+  // For each vector of the group and each row of a codebook: their dot product under the best signs, and half the row's
+  // squared length. Both are weighted by importance.
   std::vector<Lanes> matches;
+  std::vector<float> half_norms;
 };
 
 // What a weight, divided by its scale, is rounded to.
@@ -39,16 +42,22 @@ struct Levels {
   enum class Kind { kIntegers, kTable, kSymmetricTable, kCodebook };
 
   Kind kind = Kind::kCodebook;
-  std::vector<float> values;  // Ascending; empty for the codebook. A table that is not symmetric has 16.
+  // Ascending, and 16 in a table that is not symmetric. A codebook has the first magnitudes of all its rows, then the
+  // second, and so on.
+  std::vector<float> values;
+  bool even_signs = false;  // As the codebook's format has it.
+
+  int codebook_rows() const { return static_cast<int>(values.size()) / kVectorWeights; }
 };
 
 // The factors that a format can store: the numbers from `least` to `most` that have `mantissa_bits` after the leading
-// one and are multiples of `spacing`. The defaults describe integers.
+// one and are `origin` plus multiples of `spacing`. The defaults describe integers.
 struct Storable {
   float least = 0;
   float most = 0;
   int mantissa_bits = 22;
   float spacing = 1;
+  float origin = 0;
 };
 
 // Which factors to try: the guess, and `reach` on either side of it, each a fraction `step` of the guess from the last
@@ -80,8 +89,8 @@ struct Fit {
 void aim_tile(const Lanes* weights, const Lanes* carried, const Lanes* errors, const ErrorMetric& metric, int first,
               Tile& tile);
 
-// Fills `tile.matches`.
-void match_codebook(Tile& tile);
+// Fills `tile.matches` and `tile.half_norms`.
+void match_codebook(const Levels& codebook, Tile& tile);
 
 Fit search_scales(const Tile& tile, const Levels& levels, const Storable& storable, const Window& window,
                   const Guess& guess);

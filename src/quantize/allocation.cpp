@@ -1,9 +1,11 @@
 #include "quantize/allocation.h"
 
 #include <algorithm>
+#include <cassert>
 #include <cmath>
 #include <functional>
 #include <numeric>
+#include <ranges>
 
 #include "core/error.h"
 
@@ -13,12 +15,10 @@ namespace {
 using enum Format;
 
 // Relative RMS, on Gaussian weights. Error feedback keeps their ratios to within a few percent.
-constexpr std::pair<Format, double> kErrors[] = {{kGqh2C, 0.335},  {kGqh2H, 0.308}, {kQ2K, 0.261},    {kGqh3, 0.147},
-                                                 {kQ3K, 0.144},    {kQ4_0, 0.0813}, {kNvfp4, 0.0813}, {kIq4Xs, 0.0744},
-                                                 {kIq4Nl, 0.0738}, {kGqh4, 0.072},  {kQ4K, 0.0702},   {kQ5_0, 0.040},
-                                                 {kQ5K, 0.0344},   {kQ6K, 0.0167},  {kQ8_0, 0.0048}};
-// The formats that no mix of others beats. IQ4_NL and Q5_0 are for rows that are no multiple of 256.
-constexpr Format kLadder[] = {kGqh2H, kQ2K, kGqh3, kGqh4, kIq4Nl, kQ5K, kQ5_0, kQ6K, kQ8_0};
+// These are the formats that no mix of others beats; IQ4_NL and Q5_0 are for rows that are no multiple of 256.
+constexpr std::pair<Format, double> kLadder[] = {{kIq2Xxs, 0.328}, {kIq2Xs, 0.285},  {kIq2S, 0.239}, {kGqh3, 0.147},
+                                                 {kGqh4, 0.072},   {kIq4Nl, 0.0738}, {kQ5K, 0.0344}, {kQ5_0, 0.040},
+                                                 {kQ6K, 0.0167},   {kQ8_0, 0.0048}};
 constexpr double kMostBits = 8.5;
 
 int64_t weights_in(const TensorSpec& tensor) {
@@ -44,7 +44,7 @@ std::vector<Assignment> smallest_with(const ModelConfig& config, Format embeddin
   // An MTP block only drafts, so the divergence says nothing of it.
   std::vector<Assignment> assignments = assign_formats(config, {"", kGqh4, kGqh4, kQ6K, embedding, kQ8_0});
   for (Assignment& assigned : assignments) {
-    if (is_allocated(assigned.tensor, config) && assigned.format == kGqh4) assigned.wanted = assigned.format = kGqh2H;
+    if (is_allocated(assigned.tensor, config) && assigned.format == kGqh4) assigned.wanted = assigned.format = kIq2Xxs;
   }
   return assignments;
 }
@@ -52,8 +52,9 @@ std::vector<Assignment> smallest_with(const ModelConfig& config, Format embeddin
 }  // namespace
 
 double gaussian_error(Format format) {
-  const auto* known = std::ranges::find(kErrors, format, &std::pair<Format, double>::first);
-  return known == std::end(kErrors) ? 0 : known->second * known->second;
+  const auto* known = std::ranges::find(kLadder, format, &std::pair<Format, double>::first);
+  assert(known != std::end(kLadder));
+  return known->second * known->second;
 }
 
 bool is_allocated(const TensorSpec& tensor, const ModelConfig& config) {
@@ -82,7 +83,7 @@ void allocate_bits(const Sensitivities& sensitivities, double bits, std::vector<
       const auto sensitivity = sensitivities.find(assigned.tensor.name);
       if (sensitivity == sensitivities.end()) continue;
       const int64_t weights = weights_in(assigned.tensor);
-      for (const Format format : kLadder) {
+      for (const Format format : std::views::keys(kLadder)) {
         const int64_t bytes = info(format).bytes(weights) - info(assigned.format).bytes(weights);
         if (bytes <= 0 || bytes > spare || assigned.tensor.shape.back() % info(format).block_weights != 0) continue;
         const double gain = sensitivity->second * (gaussian_error(assigned.format) - gaussian_error(format));

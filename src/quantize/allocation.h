@@ -12,7 +12,7 @@ namespace nibble {
 // By matrix: the KL divergence that it adds, over the Gaussian error of its format.
 using Sensitivities = std::map<std::string, double>;
 
-// The mean squared error that a format leaves in weights of variance 1; 0 for a float format.
+// The mean squared error that a format which a budget can choose leaves in weights of variance 1.
 double gaussian_error(Format format);
 
 // The formats from which a budget of `bits` a weight starts: the smallest for the layers' matrices, and the final ones

@@ -237,7 +237,7 @@ TEST_CASE("weights that a format cannot hold are refused") {
     }
   }
   weights[600] = 1e5;
-  CHECK_THROWS_WITH_AS(encode(float_matrix(weights, 256), Format::kIq2S), doctest::Contains("does not quantise to it"),
+  CHECK_THROWS_WITH_AS(encode(float_matrix(weights, 256), Format::kIq3S), doctest::Contains("does not quantise to it"),
                        InvalidInput);
   CHECK_THROWS_WITH_AS(encode(float_matrix(weights, 256), Format::kF16), doctest::Contains("too large for f16"),
                        InvalidInput);

@@ -8,11 +8,12 @@ from model_files import write_folder
 
 GATE = "model.layers.0.mlp.gate_proj.weight"
 
-# Relative RMS error on Gaussian weights. For the stock types it is what llama.cpp's encoders reach without an
+# Relative RMS error on Gaussian weights. For the stock types but IQ2 it is what llama.cpp's encoders reach without an
 # importance matrix.
 BOUNDS = {"gqh4": 0.073, "gqh3": 0.149, "gqh2_h": 0.312, "gqh2_c": 0.34, "nvfp4": 0.085, "fp8": 0.027}
 BOUNDS |= {"q2_k": 0.297, "q3_k": 0.151, "q4_k": 0.0715, "q5_k": 0.0362, "q6_k": 0.0178, "q8_0": 0.0053}
 BOUNDS |= {"q4_0": 0.086, "q5_0": 0.0427, "iq4_nl": 0.0765, "iq4_xs": 0.0771}
+BOUNDS |= {"iq2_xxs": 0.333, "iq2_xs": 0.289, "iq2_s": 0.243}
 
 
 def write_llama(folder, gate, tied=False, layers=1, others=None):
