@@ -62,8 +62,8 @@ nibble_layer(backends/cpu nibble_host)
 nibble_layer(models nibble_ops nibble_text)
 nibble_layer(engine nibble_models nibble_reference nibble_cpu)
 nibble_layer(quantize nibble_engine)
-nibble_layer(api nibble_quantize)
 nibble_layer(server nibble_engine)
+nibble_layer(api nibble_quantize nibble_server)
 nibble_layer(selftest nibble_ops nibble_reference)
 nibble_layer(bench nibble_engine nibble_selftest)
 
@@ -79,7 +79,7 @@ endif()
 
 file(GLOB commands CONFIGURE_DEPENDS apps/*.cpp)
 add_executable(nibble ${commands})
-target_link_libraries(nibble PRIVATE nibble_api nibble_bench nibble_server CLI11::CLI11 indicators::indicators)
+target_link_libraries(nibble PRIVATE nibble_api nibble_bench CLI11::CLI11 indicators::indicators)
 target_compile_definitions(nibble PRIVATE CLI11_COMPILE)
 include(cmake/library.cmake)
 

@@ -2,10 +2,12 @@
 
 #include <cstdio>
 
+#include "api/options.h"
+#include "api/start_engine.h"
 #include "bench/steps.h"
 #include "commands.h"
 #include "core/stopwatch.h"
-#include "engine_flags.h"
+#include "flags.h"
 
 namespace nibble {
 namespace {
@@ -18,8 +20,7 @@ struct BenchFlags {
   StepTests tests;
   bool json = false;
   SamplingOptions sampling;
-  EngineOptions engine;
-  std::optional<Census> census;
+  SessionOptions session;
 };
 
 void print_row(std::FILE* stream, const StepResult& result) {
@@ -39,19 +40,21 @@ void print_json(const std::vector<StepResult>& results) {
 
 void bench(BenchFlags& flags) {
   StepTests& tests = flags.tests;
-  tests.rounds = flags.engine.draft.kind != DraftKind::kNone;
+  Census census;
+  EngineOptions options = engine_options(flags.session, progress_bar(), &census);
+  tests.rounds = options.draft.kind != DraftKind::kNone;
   if (!tests.rounds && tests.prompts.empty() && tests.decode == 0 && tests.verifies.empty()) {
     tests.prompts = {512};
     tests.decode = 128;
   }
-  flags.engine.capacity = tests.capacity(flags.engine.capacity);
+  options.capacity = tests.capacity(options.capacity);
   flags.sampling.seed = flags.sampling.seed.value_or(0);
 
   Stopwatch stopwatch;
   const auto model = open_model(flags.model, progress_bar());
   tests.sampling = resolve_sampling(flags.sampling, model->default_sampling());
-  if (tests.rounds) flags.engine.warn = {};  // Nothing predicts a random text.
-  Engine engine = start_engine(*model, flags.engine);
+  if (tests.rounds) options.warn = {};  // Nothing predicts a random text.
+  Engine engine = start_engine(*model, options, flags.session.log, progress_bar());
   fmt::print(stderr, "ready in {:.2f} s\n", stopwatch.lap_ms() / 1000);
 
   std::FILE* table = flags.json ? stderr : stdout;
@@ -59,7 +62,7 @@ void bench(BenchFlags& flags) {
   std::vector<StepResult> results;
   measure_steps(engine, tests, [&](const StepResult& result) { print_row(table, results.emplace_back(result)); });
   if (flags.json) print_json(results);
-  print_census(flags.census);
+  if (flags.session.census) fmt::print(stderr, "\n{}", census.table());
 }
 
 }  // namespace
@@ -84,9 +87,9 @@ CLI::App& add_bench_command(CLI::App& app) {
       ->check(CLI::Range(1, kMaxRepetitions))
       ->capture_default_str();
   command.add_flag("--json", flags->json, "Print the results as a JSON array");
-  add_engine_flags(command, flags->engine);
-  flags->engine.draft.kind = DraftKind::kNone;
-  add_census_flag(command, flags->engine, flags->census);
+  add_session_flags(command, flags->session);
+  flags->session.draft = "none";
+  add_census_flag(command, flags->session);
   add_sampling_flags(command, flags->sampling);
   command.callback([flags, &command] {
     if (!command.get_subcommands().empty()) return;

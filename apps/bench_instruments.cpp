@@ -9,12 +9,13 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "api/options.h"
 #include "bench/compare.h"
 #include "bench/ops.h"
 #include "bench/statistics.h"
 #include "bench/steps.h"
 #include "commands.h"
-#include "engine_flags.h"
+#include "flags.h"
 #include "io/file.h"
 #include "progress_bar.h"
 
@@ -56,7 +57,7 @@ struct OpsFlags {
   std::vector<std::string> widths;
   std::vector<int> depths = {4096};
   std::string kind = "decode";
-  Device device = Device::kAuto;
+  SessionOptions session;
   std::string svg;
   bool json = false;
   bool shared_gpu = false;
@@ -117,11 +118,13 @@ Json to_json(const OpSeries& series) {
   return {{"name", series.name}, {"cold", series.cold}, {"points", points}};
 }
 
-void bench_ops(const OpsFlags& flags, const std::string& options) {
+void bench_ops(OpsFlags& flags, const std::string& options) {
+  const EngineOptions engine = engine_options(flags.session, {});
+  flags.sweep.options = engine.backend;
   const std::vector<OpSweep> sweeps = expand(flags);
   std::optional<OutputFile> plot;
   if (!flags.svg.empty()) plot.emplace(flags.svg);
-  const auto make = [&](const BackendOptions& backend) { return make_backend(flags.device, backend); };
+  const auto make = [&](const BackendOptions& backend) { return make_backend(engine.device, backend); };
   const std::unique_ptr<Backend> backend = make(flags.sweep.options);
   const DeviceInfo device = backend->device();
   const GpuMonitor monitor = monitor_gpu();
@@ -199,7 +202,7 @@ void add_ops(CLI::App& bench) {
   command.add_option("--svg", flags->svg, "Write a plot to this file");
   command.add_flag("--json", flags->json, "Print the results and their provenance as JSON");
   command.add_flag("--shared-gpu", flags->shared_gpu, "Measure although another process holds the GPU");
-  add_backend_flags(command, flags->device, flags->sweep.options);
+  add_backend_flags(command, flags->session);
   command.callback([flags, &command] { bench_ops(*flags, given_options(command)); });
 }
 
@@ -284,7 +287,7 @@ struct ArmFlags {
   Workload workload;
   int readings = 1;
   SamplingOptions sampling{.seed = 0};
-  EngineOptions engine;
+  SessionOptions session;
 };
 
 void serve_arm(ArmFlags& flags) {
@@ -296,10 +299,11 @@ void serve_arm(ArmFlags& flags) {
   if (workload.test == "prompt") tests.prompts = {workload.tokens};
   if (workload.test == "decode") tests.decode = workload.tokens;
   if (workload.test == "verify") tests.verifies = {workload.tokens};
-  flags.engine.capacity = tests.capacity(flags.engine.capacity);
+  EngineOptions options = engine_options(flags.session, progress_bar());
+  options.capacity = tests.capacity(options.capacity);
   const auto model = open_model(flags.model, progress_bar());
   tests.sampling = resolve_sampling(flags.sampling, model->default_sampling());
-  Engine engine(*model, flags.engine);
+  Engine engine(*model, options);
 
   const Json description = {{"build", describe_build()},
                             {"device", engine.device().description},
@@ -326,8 +330,8 @@ void add_arm(CLI::App& bench) {
   add_model_argument(command, flags->model)->required();
   add_workload_flags(command, flags->workload);
   command.add_option("--readings", flags->readings)->check(CLI::Range(1, 2 * kMostPasses));
-  add_engine_flags(command, flags->engine);
-  flags->engine.draft.kind = DraftKind::kNone;
+  add_session_flags(command, flags->session);
+  flags->session.draft = "none";
   add_sampling_flags(command, flags->sampling);
   command.callback([flags] { serve_arm(*flags); });
 }

@@ -5,12 +5,14 @@
 #include <filesystem>
 #include <limits>
 
+#include "api/options.h"
+#include "api/start_engine.h"
 #include "commands.h"
 #include "core/error.h"
 #include "engine/evaluate.h"
 #include "engine/evaluate_ratio.h"
 #include "engine/evaluate_store.h"
-#include "engine_flags.h"
+#include "flags.h"
 #include "io/file.h"
 #include "io/json.h"
 #include "progress_bar.h"
@@ -23,14 +25,14 @@ struct EvalFlags {
   std::optional<std::string> text;
   std::optional<std::string> ids;
   std::optional<std::string> reference;
-  Device reference_device = Device::kAuto;
+  std::string reference_device = "auto";
   std::optional<std::string> saved_reference;
   std::optional<std::string> logits;
   bool decode = false;
   bool json = false;
   bool cuts_windows = false;  // Whether --window or --score-from was given.
   WindowOptions windows;
-  EngineOptions engine;
+  SessionOptions session;
 };
 
 // Numbers between spaces or commas; a JSON array will do.
@@ -57,10 +59,20 @@ ScoredText read_windows(const Model& model, const EvalFlags& flags) {
 }
 
 // The yardstick takes none of the options that trade accuracy for speed.
-EngineOptions reference_options(const EvalFlags& flags) {
-  return {.device = flags.reference_device == Device::kAuto ? flags.engine.device : flags.reference_device,
-          .backend = {.threads = flags.engine.backend.threads, .activations = Activations::k16},
-          .capacity = flags.engine.capacity};
+SessionOptions reference_options(const EvalFlags& flags) {
+  const SessionOptions& given = flags.session;
+  return {.device = flags.reference_device == "auto" ? given.device : flags.reference_device,
+          .threads = given.threads,
+          .context = given.context,
+          .chunk_size = given.chunk_size,
+          .activation_bits = 16,
+          .draft = "none",
+          .all_logits = true,
+          .log = given.log};
+}
+
+Engine start(const Model& model, const SessionOptions& options) {
+  return start_engine(model, engine_options(options, progress_bar()), options.log, progress_bar());
 }
 
 using Figures = std::vector<std::pair<std::string_view, Estimate>>;
@@ -152,14 +164,13 @@ void eval(EvalFlags& flags) {
     written += static_cast<int64_t>(rows.size_bytes());
   };
 
-  flags.engine.capacity.context = std::max(flags.engine.capacity.context, windows.size);
-  flags.engine.capacity.scores_prompts = true;
-  Activations& activations = flags.engine.backend.activations;
-  if (saved && activations == Activations::kAuto) activations = Activations::k16;
-  Engine engine = start_engine(*model, flags.engine);
+  flags.session.context = std::max(flags.session.context, windows.size);
+  flags.session.all_logits = true;
+  if (saved && flags.session.activation_bits == 0) flags.session.activation_bits = 16;
+  Engine engine = start(*model, flags.session);
   std::optional<Engine> yardstick;
   std::unique_ptr<Predictions> reference = std::move(stored);
-  if (original) reference = predict(yardstick.emplace(start_engine(*original, reference_options(flags))), windows);
+  if (original) reference = predict(yardstick.emplace(start(*original, reference_options(flags))), windows);
 
   const auto predictions = predict(engine, windows, flags.decode ? RowKind::kDecode : RowKind::kPrompt);
   const Scores scores = evaluate(windows, *predictions, reference.get(), write, progress_bar());
@@ -210,15 +221,15 @@ CLI::App& add_eval_command(CLI::App& app) {
   command.add_option("--score-from", windows.score_from, "A window's first position to count; by default its middle");
   CLI::Option* reference = add_text_flag(command, "--reference", flags->reference,
                                          "A model to compare with, or a file from --save-reference");
-  add_device_flag(command, "--reference-device", flags->reference_device, "Its back end; by default the model's");
-  command.get_option("--reference-device")->needs(reference);
+  add_device_flag(command, "--reference-device", flags->reference_device, "Its back end; by default the model's")
+      ->needs(reference);
   add_text_flag(command, "--save-reference", flags->saved_reference, "Store the text and this model's predictions here")
       ->excludes(reference);
   command.add_flag("--decode", flags->decode, "Score token by token, with the arithmetic of generation");
   add_text_flag(command, "--logits", flags->logits, "Write the scored rows' logits here, as little-endian float32");
   command.add_flag("--json", flags->json, "Print the scores as a JSON object");
-  add_engine_flags(command, flags->engine);
-  flags->engine.draft.kind = DraftKind::kNone;
+  add_session_flags(command, flags->session);
+  flags->session.draft = "none";
   add_ratio_command(command);
   command.callback([flags, &command] {
     if (!command.get_subcommands().empty()) return;

@@ -13,10 +13,11 @@
 #include <vector>
 
 #include "api/hub_options.h"
+#include "api/options.h"
 #include "commands.h"
 #include "core/error.h"
 #include "core/parallel.h"
-#include "engine_flags.h"
+#include "flags.h"
 #include "io/gguf.h"
 #include "io/safetensors.h"
 #include "models/open.h"
@@ -35,7 +36,7 @@ struct InspectOptions {
   std::string source;
   bool json = false;
   std::optional<std::string> dump;
-  EngineOptions engine;
+  SessionOptions session;
 };
 
 void check_output(bool succeeded) {
@@ -228,8 +229,9 @@ void inspect(const InspectOptions& options) {
     dump(find_weight(path, *options.dump));
   } else {
     const bool safetensors = !is_folder(path) && is_safetensors(map_file(path));
-    const Json report = safetensors ? describe_safetensors(open_safetensors(path))
-                                    : describe(open_checkpoint(options.source, hub), options.engine);
+    const Json report =
+        safetensors ? describe_safetensors(open_safetensors(path))
+                    : describe(open_checkpoint(options.source, hub), engine_options(options.session, progress_bar()));
     if (options.json) {
       fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
     } else {
@@ -250,7 +252,7 @@ void add_inspect_command(CLI::App& app) {
   command->add_option("--dump", options->dump, "Write this tensor to standard output as little-endian float32")
       ->type_name("TENSOR")
       ->excludes(json);
-  add_engine_flags(*command, options->engine);
+  add_session_flags(*command, options->session);
   command->callback([options] { inspect(*options); });
 }
 

@@ -7,7 +7,7 @@
 
 #include "api/write_model.h"
 #include "commands.h"
-#include "engine_flags.h"
+#include "flags.h"
 #include "quantize/synth.h"
 
 namespace nibble {

@@ -9,7 +9,7 @@
 
 #include "commands.h"
 #include "core/error.h"
-#include "engine_flags.h"
+#include "flags.h"
 
 namespace nibble {
 namespace {
@@ -25,8 +25,7 @@ struct RunFlags {
   bool no_thinking = false;
   bool json = false;
   AnswerOptions answer;
-  EngineOptions engine;
-  std::optional<Census> census;
+  SessionOptions session;
 };
 
 // While one lives, the first Ctrl-C only asks to stop.
@@ -56,7 +55,13 @@ int sum(const std::vector<int>& counts) { return std::accumulate(counts.begin(),
 class Speaker {
  public:
   Speaker(const std::shared_ptr<const Model>& model, const RunFlags& flags)
-      : Speaker(model, start_engine(*model, flags.engine), flags) {}
+      : json_(flags.json),
+        census_(flags.session.census),
+        options_(flags.answer),
+        session_(model, flags.session, progress_bar()) {
+    options_.cancelled = Interruption::requested;
+    if (!json_) options_.on_text = print;
+  }
 
   std::string answer(const std::vector<int32_t>& prompt) {
     const Interruption interruption;
@@ -65,13 +70,11 @@ class Speaker {
     return answer.text;
   }
 
- private:
-  Speaker(const std::shared_ptr<const Model>& model, Engine engine, const RunFlags& flags)
-      : json_(flags.json), options_(flags.answer), drafts_(engine.draft_shape()), session_(model, std::move(engine)) {
-    options_.cancelled = Interruption::requested;
-    if (!json_) options_.on_text = print;
+  void print_census() const {
+    if (census_) fmt::print(stderr, "\n{}", session_.census());
   }
 
+ private:
   static void print(const std::string& text) {
     fmt::print("{}", text);
     if (std::fflush(stdout) != 0) throw Error("cannot write to standard output");
@@ -82,14 +85,14 @@ class Speaker {
     const double decode_rate = per_second(std::ssize(answer.tokens) - 1, answer.decode_ms);
     const int rounds = answer.draft_rounds;
     const double tokens_per_round = rounds > 0 ? 1 + static_cast<double>(sum(answer.accepted)) / rounds : 0;
-    const int block_size = std::max(drafts_.model_block_size(), static_cast<int>(answer.drafted.size()) + 1);
+    const int block_size = std::max(session_.draft_block_size(), static_cast<int>(answer.drafted.size()) + 1);
     if (json_) {
       const Json timings = {{"cache_n", answer.reused_tokens},         {"prompt_n", answer.prompt_tokens},
                             {"prompt_ms", answer.prompt_ms},           {"prompt_per_second", prompt_rate},
                             {"predicted_n", answer.tokens.size()},     {"predicted_ms", answer.decode_ms},
                             {"predicted_per_second", decode_rate},     {"draft_n", sum(answer.drafted)},
                             {"draft_n_accepted", sum(answer.accepted)}};
-      const Json speculation = {{"drafter", draft_name(drafts_.kind)},
+      const Json speculation = {{"drafter", session_.drafter()},
                                 {"block_size", block_size},
                                 {"rounds", rounds},
                                 {"tokens_per_round", tokens_per_round},
@@ -117,8 +120,8 @@ class Speaker {
   }
 
   bool json_;
+  bool census_;
   AnswerOptions options_;
-  DraftShape drafts_;
   Session session_;
 };
 
@@ -126,7 +129,7 @@ class Speaker {
 class Conversation {
  public:
   Conversation(const Model& model, const RunFlags& flags) : model_(model) {
-    model.chat_template();  // Fails before the weights load.
+    chat_prompt(model, {{"user", "Hello"}});  // Without a template, this fails before the weights load.
     if (flags.no_thinking) thinking_ = false;
     if (flags.system) messages_.push_back({"system", *flags.system});
   }
@@ -145,7 +148,9 @@ class Conversation {
 
 void answer_once(const std::shared_ptr<const Model>& model, const RunFlags& flags, const std::string& text) {
   const std::vector<int32_t> prompt = flags.raw ? tokenize(*model, text) : Conversation(*model, flags).ask(text);
-  Speaker(model, flags).answer(prompt);
+  Speaker speaker(model, flags);
+  speaker.answer(prompt);
+  speaker.print_census();
 }
 
 void chat(const std::shared_ptr<const Model>& model, const RunFlags& flags) {
@@ -155,7 +160,7 @@ void chat(const std::shared_ptr<const Model>& model, const RunFlags& flags) {
   if (typed) fmt::print(stderr, "Ctrl-C stops an answer, and Ctrl-D ends the chat.\n");
   for (std::string line;;) {
     if (typed) fmt::print(stderr, "\n> ");
-    if (!std::getline(std::cin, line)) return;
+    if (!std::getline(std::cin, line)) return speaker.print_census();
     if (line.ends_with('\r')) line.pop_back();
     if (!line.empty()) conversation.record_answer(speaker.answer(conversation.ask(line)));
   }
@@ -171,11 +176,8 @@ void run(RunFlags& flags) {
   const std::optional<std::string> prompt = flags.prompt_file ? read_prompt(*flags.prompt_file) : flags.prompt;
   if (flags.raw && !prompt) throw InvalidInput("--raw needs a text to continue; give -p or --file");
   const auto model = open_model(flags.model, progress_bar());
-  SamplingOptions& sampling = flags.answer.sampling;
-  sampling.seed =
-      resolve_sampling(sampling, model->default_sampling()).seed;  // Checked early; one seed for a whole chat.
+  flags.answer.sampling = complete_sampling(*model, flags.answer.sampling);  // One seed for a whole chat.
   prompt ? answer_once(model, flags, *prompt) : chat(model, flags);
-  print_census(flags.census);
   if (prompt && Interruption::requested()) throw CLI::RuntimeError(128 + SIGINT);
 }
 
@@ -195,8 +197,8 @@ void add_run_command(CLI::App& app) {
       ->check(CLI::Range(1, std::numeric_limits<int>::max()));
   command.add_flag("--ignore-eos", flags->answer.ignore_eos, "Go on past the tokens that end an answer");
   command.add_flag("--json", flags->json, "Print each answer as one line of JSON, with token ids and timings");
-  add_engine_flags(command, flags->engine);
-  add_census_flag(command, flags->engine, flags->census);
+  add_session_flags(command, flags->session);
+  add_census_flag(command, flags->session);
   add_sampling_flags(command, flags->answer.sampling);
   command.callback([flags] { run(*flags); });
 }

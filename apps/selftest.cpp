@@ -41,8 +41,8 @@ struct Options {
 using Json = nlohmann::ordered_json;
 
 Json to_json(const selftest::Use& use, const Program& program) {
-  Json json = {{"op", op_name(*use.op)}, {"kind", selftest::kind_name(use.kind)}, {"route", use.route},
-               {"widths", use.widths},   {"at_threshold", use.at_threshold},      {"matrices", Json::array()}};
+  Json json = {{"op", op_name(*use.op)}, {"kind", kind_name(use.kind)},      {"route", use.route},
+               {"widths", use.widths},   {"at_threshold", use.at_threshold}, {"matrices", Json::array()}};
   const auto add = [&](const SharedWeight& weight) {
     json["matrices"].push_back(
         {{"format", info(weight->format).name}, {"rows", weight->rows()}, {"cols", weight->cols()}});
@@ -186,8 +186,7 @@ void add_selftest_command(CLI::App& app) {
     if (options->devices.empty())
       options->devices = has_gpu() ? std::vector<std::string>{"cpu", "cuda"} : std::vector<std::string>{"cpu"};
     Tester tester(*options);
-    for (const std::string& device : options->devices)
-      tester.test(device != "auto" ? device : has_gpu() ? "cuda" : "cpu");
+    for (const std::string& device : options->devices) tester.test(device == "auto" ? automatic_device() : device);
     tester.finish();
   });
 }

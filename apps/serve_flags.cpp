@@ -4,7 +4,6 @@
 
 #include "commands.h"
 #include "core/error.h"
-#include "io/file.h"
 
 namespace nibble {
 namespace {
@@ -35,14 +34,12 @@ constexpr std::pair<std::string_view, std::string_view> kSpellings[] = {
     {"--flash-attn", "-fa"},
     {"--main-gpu", "-mg"}};
 
-void add_access_flags(CLI::App& command, server::ServerOptions& options) {
-  server::AccessOptions& access = options.access;
+void add_access_flags(CLI::App& command, ServerOptions& options) {
+  AccessOptions& access = options.access;
   command.option_defaults()->group("Access");
   command.add_option("--host", access.host, "The address to listen on; any but loopback needs a key")
       ->capture_default_str();
-  command.add_option("--port", options.port, "0 takes any that is free")
-      ->check(CLI::Range(0, 65535))
-      ->capture_default_str();
+  command.add_option("--port", options.port, "0 takes any that is free")->capture_default_str();
   const auto add_list = [&](const char* name, std::vector<std::string>& values, const char* description) {
     const auto add = [&values](const std::vector<std::string>& given) {
       values.insert(values.end(), given.begin(), given.end());
@@ -67,51 +64,44 @@ void add_access_flags(CLI::App& command, server::ServerOptions& options) {
   add_list("--allow-host", access.names, "Further names by which a server on loopback is reached, as through a proxy");
 }
 
-void add_capacity_flags(CLI::App& command, ServeFlags& flags) {
-  ServingCapacity& serving = flags.engine.capacity.serving.emplace();
+void add_capacity_flags(CLI::App& command, ServerOptions& options) {
   command.option_defaults()->group("Capacity (by default what the device holds)");
-  command.add_option("--parallel", serving.jobs, "Requests that run at once")
-      ->transform(CLI::Transformer({{"-1", "0"}}).description(""))
-      ->check(CLI::Range(0, kMaxDecodeRows));
-  command.add_option("--queue", flags.scheduler.queue, "Requests that may wait beyond those")
-      ->check(CLI::Range(0, server::kMaxConnections - kMaxDecodeRows))
-      ->capture_default_str();
-  command.add_option("--kv-capacity", serving.pool_tokens, "Positions for all requests and the prefix cache together")
-      ->transform(CLI::Transformer({{"auto", "0"}}).description(""))
-      ->check(CLI::Range(0, kMost));
-  command.add_option("--prefix-cache-slots", serving.snapshots, "Snapshots that the prefix cache keeps on the device")
-      ->check(CLI::Range(0, kMost));
-  const auto set_host_memory = [&serving](int mebibytes) {
-    if (mebibytes >= 0) serving.host_bytes = int64_t{mebibytes} << 20;
+  command.add_option("--parallel", options.parallel, "Requests that run at once")
+      ->transform(CLI::Transformer({{"-1", "0"}}).description(""));
+  command.add_option("--queue", options.queue, "Requests that may wait beyond those")->capture_default_str();
+  command.add_option("--kv-capacity", options.kv_capacity, "Positions for all requests and the prefix cache together")
+      ->transform(CLI::Transformer({{"auto", "0"}}).description(""));
+  command.add_option("--prefix-cache-slots", options.prefix_cache_slots,
+                     "Snapshots that the prefix cache keeps on the device");
+  const auto set_host_memory = [&options](int mebibytes) {
+    if (mebibytes >= 0) options.cache_ram_bytes = int64_t{mebibytes} << 20;
   };
   command.add_option_function<int>("--cache-ram", set_host_memory, "MiB of host memory for the prefix cache");
   command.add_flag_callback(
-      "--no-cache-prompt", [&serving] { serving.snapshots = 0; }, "Turn the prefix cache off");
+      "--no-cache-prompt", [&options] { options.prefix_cache_slots = 0; }, "Turn the prefix cache off");
 }
 
-void add_thinking_flags(CLI::App& command, server::Thinking& thinking) {
+void add_thinking_flags(CLI::App& command, ServerOptions& options) {
   command.option_defaults()->group("Thinking (a request may say otherwise)");
-  const auto read_variables = [&thinking](const std::string& text) {
-    naming("--chat-template-kwargs", [&] { server::read_template_variables(text, thinking); });
-  };
-  command.add_option_function<std::string>("--chat-template-kwargs", read_variables, "Template variables, as JSON");
-  const auto choose = [&thinking](const std::string& mode) {
-    if (mode != "auto") thinking.enabled = mode == "on";
+  command.add_option("--chat-template-kwargs", options.template_variables, "Template variables, as JSON");
+  const auto choose = [&options](const std::string& mode) {
+    if (mode != "auto") options.thinking = mode == "on";
   };
   command.add_option_function<std::string>("--reasoning", choose, "Whether the model thinks before it answers")
       ->transform(CLI::IsMember({"auto", "on", "off"}, CLI::ignore_case));
   command.add_flag_callback(
-      "--no-thinking", [&thinking] { thinking.enabled = false; }, "The same as --reasoning off");
-  command.add_option("--reasoning-effort", thinking.effort, "How hard it thinks")
+      "--no-thinking", [&options] { options.thinking = false; }, "The same as --reasoning off");
+  command.add_option("--reasoning-effort", options.reasoning_effort, "How hard it thinks")
       ->transform(
           CLI::IsMember({"none", "minimal", "low", "medium", "high", "xhigh", "x-high", "max"}, CLI::ignore_case));
-  command.add_option("--reasoning-budget", thinking.budget, "Tokens after which its reasoning is closed; -1 for never")
+  command
+      .add_option("--reasoning-budget", options.reasoning_budget,
+                  "Tokens after which its reasoning is closed; -1 for never")
       ->check(CLI::Range(-1, kMost));
-  const auto preserve = [&thinking](int64_t count) {
-    thinking.variables["preserve_thinking"] = count > 0 ? "true" : "false";
-  };
-  command.add_flag_function("--reasoning-preserve,!--no-reasoning-preserve", preserve,
-                            "Keep earlier turns' reasoning in the prompt");
+  command.add_flag_function(
+      "--reasoning-preserve,!--no-reasoning-preserve",
+      [&options](int64_t count) { options.preserve_reasoning = count > 0; },
+      "Keep earlier turns' reasoning in the prompt");
 }
 
 // They are left out of the help.
@@ -121,9 +111,10 @@ void add_foreign_flags(CLI::App& command, ServeFlags& flags) {
       ->transform(CLI::IsMember({"f16", "bf16", "q8_0", "int8", "fp8", "q4_0", "nvfp4", "k8v4"}, CLI::ignore_case));
   command.add_option("--spec", flags.speculation);
   command
-      .add_option_function<int>("--draft-tokens", [&flags](int drafts) { flags.engine.draft.block_size = drafts + 1; })
-      ->check(CLI::Range(1, kMaxBlockSize - 1));
-  command.add_flag_callback("--greedy", [&flags] { flags.sampling.temperature = 0; });
+      .add_option_function<int>("--draft-tokens",
+                                [&flags](int drafts) { flags.server.session.draft_block_size = drafts + 1; })
+      ->check(CLI::Range(1, kMost - 1));
+  command.add_flag_callback("--greedy", [&flags] { flags.server.sampling.temperature = 0; });
   command.add_option("--reasoning-format")->check(CLI::IsMember({"auto", "deepseek"}));
   command.get_option("--seed")->transform([](const std::string& seed) { return seed == "-1" ? "" : seed; });
   command.get_option("--device")
@@ -165,13 +156,12 @@ void add_serve_flags(CLI::App& command, ServeFlags& flags) {
       ->check(CLI::Range(-1, kMost));
   add_text_flag(command, "--chat-template-file", flags.template_file, "Use this Jinja template, not the model's");
   command.add_option("--drain-seconds", flags.server.drain_seconds, "How long running requests may take after SIGTERM")
-      ->check(CLI::Range(0, 86400))
       ->capture_default_str();
-  add_engine_flags(command, flags.engine);
-  add_sampling_flags(command, flags.sampling);
+  add_session_flags(command, flags.server.session);
+  add_sampling_flags(command, flags.server.sampling);
   add_access_flags(command, flags.server);
-  add_capacity_flags(command, flags);
-  add_thinking_flags(command, flags.server.thinking);
+  add_capacity_flags(command, flags.server);
+  add_thinking_flags(command, flags.server);
   add_foreign_flags(command, flags);
 }
 

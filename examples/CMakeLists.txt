@@ -9,3 +9,7 @@ target_link_libraries(chat_c PRIVATE nibble::nibble)
 add_executable(chat_cpp chat.cpp)
 target_compile_features(chat_cpp PRIVATE cxx_std_20)
 target_link_libraries(chat_cpp PRIVATE nibble::nibble)
+
+add_executable(serve serve.cpp)
+target_compile_features(serve PRIVATE cxx_std_20)
+target_link_libraries(serve PRIVATE nibble::nibble)

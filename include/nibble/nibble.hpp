@@ -23,6 +23,12 @@ NIBBLE_API nibble_status status_of(const std::exception& error);
 // Told how long work goes. It may be empty, and may throw to cancel the work.
 using Progress = std::function<void(std::string_view task, int64_t done, int64_t total)>;
 
+// Gets lines for people, without their line breaks. It may be empty.
+using Log = std::function<void(const std::string& line)>;
+
+// What the device "auto" stands for on this machine: "cuda" or "cpu".
+NIBBLE_API std::string automatic_device();
+
 // A model's description and tokenizer, without its weights. Any number of threads may use one at once.
 class Model;
 
@@ -55,6 +61,13 @@ struct SessionOptions {
   std::string draft = "auto";   // Or "none", "ngram", "mtp", or a DFlash drafter's file, folder or hub name.
   int draft_block_size = 0;     // The most tokens that a round verifies.
   bool all_logits = false;      // Makes room for Session::logits to give more than one row.
+  Log log;  // Told of the device and the memory plan, and later of a drafter that does not suit the model.
+
+  // For measuring.
+  bool draft_fixed = false;  // Verifies every draft, whether or not that pays.
+  std::string card;          // Another GPU whose features and limits to assume, as in "sm_86".
+  std::string route;         // A kernel route to take wherever it can serve.
+  bool census = false;       // Times every operator for Session::census, which slows the steps.
 };
 
 // What is not given comes from the model, and the seed from the system.
@@ -68,6 +81,9 @@ struct SamplingOptions {
   std::optional<float> frequency_penalty;
   std::optional<uint64_t> seed;
 };
+
+// With every value given. Throws for one that is out of range.
+NIBBLE_API SamplingOptions complete_sampling(const Model& model, const SamplingOptions& options);
 
 struct AnswerOptions {
   SamplingOptions sampling;
@@ -95,16 +111,12 @@ struct Answer {
 // "stop_token", "max_tokens", "context_full" or "cancelled".
 NIBBLE_API std::string_view stop_name(nibble_stop stop);
 
-class Engine;
-
 // A model on a device, with all the memory that it will ever use and the state of one text. A prompt that extends that
 // text costs only what is new. Calls from several threads take turns.
 class NIBBLE_API Session {
  public:
   explicit Session(std::shared_ptr<const Model> model, const SessionOptions& options = {},
                    const Progress& progress = {});
-  // For nibble's own commands, which have further options for measuring.
-  Session(std::shared_ptr<const Model> model, Engine engine);
   Session(Session&&) noexcept;
   Session& operator=(Session&&) noexcept;
   ~Session();
@@ -112,6 +124,9 @@ class NIBBLE_API Session {
   const std::shared_ptr<const Model>& model() const;
   std::string device() const;  // "cuda", "cpu" or "reference".
   int context() const;
+  std::string_view drafter() const;  // "none", "ngram", "mtp" or "dflash".
+  int draft_block_size() const;      // The most tokens that a round with an MTP or DFlash drafter verifies.
+  std::string census() const;        // A table of calls and time by operator, width and route.
 
   Answer generate(std::span<const int32_t> prompt, const AnswerOptions& options = {});
   // Those after each of the last `rows` tokens, a vocabulary to a row.

@@ -2,11 +2,12 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
-#include <cctype>
+#include <array>
+#include <functional>
 #include <random>
 
 #include "api/hub_options.h"
+#include "core/strings.h"
 #include "engine/generate.h"
 #include "io/file.h"
 #include "models/open.h"
@@ -14,10 +15,7 @@
 namespace nibble {
 namespace {
 
-std::string lower_case(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return text;
-}
+constexpr int kMaxThreads = 1024;
 
 template <typename T>
 T choose(std::string_view option, const std::string& name, const std::map<std::string, T>& choices) {
@@ -28,8 +26,7 @@ T choose(std::string_view option, const std::string& name, const std::map<std::s
   throw InvalidInput("{} is {:?}, but must be one of {}", option, name, fmt::join(names, ", "));
 }
 
-}  // namespace
-
+// `source` is auto, none, ngram, mtp, or a drafter to open.
 void choose_drafter(const std::string& source, DraftOptions& options, const Progress& progress) {
   using enum DraftKind;
   const std::map<std::string, std::optional<DraftKind>> names = {
@@ -45,21 +42,41 @@ void choose_drafter(const std::string& source, DraftOptions& options, const Prog
   naming(source, [&] { read_config(*options.drafter); });
 }
 
+}  // namespace
+
+std::string_view draft_name(DraftKind kind) {
+  static constexpr std::array kNames = {"none", "ngram", "mtp", "dflash"};
+  return kNames[static_cast<int>(kind)];
+}
+
 Device device_named(const std::string& name) { return choose("device", name, kDeviceNames); }
 
-EngineOptions engine_options(const SessionOptions& options, const Progress& progress) {
+EngineOptions engine_options(const SessionOptions& options, const Progress& progress, Census* census) {
   if (options.threads < 0 || options.threads > kMaxThreads) {
     throw InvalidInput("threads is {}, but must be from 1 to {}, or 0 for every core", options.threads, kMaxThreads);
   }
   EngineOptions engine{
       .device = device_named(options.device),
-      .backend = {.threads = options.threads, .verdict_folder = verdict_folder_from_environment()},
+      .backend = {.threads = options.threads,
+                  .forced_route = options.route,
+                  .card = options.card,
+                  .verdict_folder = verdict_folder_from_environment()},
       .capacity = {.context = options.context, .chunk_rows = options.chunk_size, .scores_prompts = options.all_logits},
-      .draft = {.block_size = options.draft_block_size}};
+      .draft = {.block_size = options.draft_block_size, .fixed = options.draft_fixed}};
   if (const int bits = options.activation_bits; bits != 0) {
-    engine.backend.activations = choose("activation_bits", std::to_string(bits), kActivationNames);
+    engine.backend.activations = choose(
+        "activation_bits", std::to_string(bits),
+        std::map<std::string, Activations>{{"16", Activations::k16}, {"8", Activations::k8}, {"4", Activations::k4}});
   }
-  if (options.kv_bits != 0) engine.backend.kv_bits = choose("kv_bits", std::to_string(options.kv_bits), kCacheBitNames);
+  if (options.kv_bits != 0)
+    engine.backend.kv_bits =
+        choose("kv_bits", std::to_string(options.kv_bits), std::map<std::string, int>{{"16", 16}, {"8", 8}});
+  if (options.census && census != nullptr) {
+    engine.backend.timed = true;
+    engine.observer = std::bind_front(&Census::add, census);
+  }
+  if (options.log)
+    engine.warn = [log = options.log](std::string_view message) { log(fmt::format("warning: {}", message)); };
   choose_drafter(options.draft, engine.draft, progress);
   return engine;
 }

@@ -1,4 +1,4 @@
-// From the options that users give to those of the engine. The commands' flags share these names and rules.
+// From the options that users give to those of the engine.
 #pragma once
 
 #include <map>
@@ -6,23 +6,19 @@
 
 #include "engine/engine.h"
 #include "nibble/nibble.hpp"
+#include "ops/census.h"
 
 namespace nibble {
 
-constexpr int kMaxThreads = 1024;
-
 inline const std::map<std::string, Device> kDeviceNames = {
     {"auto", Device::kAuto}, {"cuda", Device::kCuda}, {"cpu", Device::kCpu}, {"reference", Device::kReference}};
-inline const std::map<std::string, Activations> kActivationNames = {
-    {"auto", Activations::kAuto}, {"16", Activations::k16}, {"8", Activations::k8}, {"4", Activations::k4}};
-inline const std::map<std::string, int> kCacheBitNames = {{"16", 16}, {"8", 8}};
 
-// `source` is auto, none, ngram, mtp, or a drafter to open.
-void choose_drafter(const std::string& source, DraftOptions& options, const Progress& progress);
+std::string_view draft_name(DraftKind kind);
 
 // These throw InvalidInput for a value outside its range.
 Device device_named(const std::string& name);
-EngineOptions engine_options(const SessionOptions& options, const Progress& progress);
+// Opens any drafter. If the options ask for a census, the engine counts in the one given.
+EngineOptions engine_options(const SessionOptions& options, const Progress& progress, Census* census = nullptr);
 Sampling resolve_sampling(const SamplingOptions& options, const Sampling& usual);
 
 }  // namespace nibble

@@ -7,6 +7,7 @@
 
 #include "api/hub_options.h"
 #include "api/options.h"
+#include "api/start_engine.h"
 #include "engine/evaluate.h"
 #include "engine/generate.h"
 #include "io/file.h"
@@ -32,6 +33,8 @@ nibble_status status_of(const std::exception& error) {
     return NIBBLE_OUT_OF_MEMORY;
   return dynamic_cast<const DeviceError*>(&error) ? NIBBLE_DEVICE_ERROR : NIBBLE_FAILED;
 }
+
+std::string automatic_device() { return has_gpu() ? "cuda" : "cpu"; }
 
 std::shared_ptr<const Model> open_model(const std::string& source, const Progress& progress) {
   Checkpoint checkpoint = open_checkpoint(source, hub_options_from_environment(), progress);
@@ -61,19 +64,28 @@ std::vector<int32_t> chat_prompt(const Model& model, const std::vector<Message>&
   return tokenizer.encode(model.chat_template().render_prompt(turns, thinking));
 }
 
+SamplingOptions complete_sampling(const Model& model, const SamplingOptions& options) {
+  const Sampling all = resolve_sampling(options, model.default_sampling());
+  return {all.temperature,       all.top_k, all.top_p, all.min_p, all.repetition_penalty, all.presence_penalty,
+          all.frequency_penalty, all.seed};
+}
+
 std::string_view stop_name(nibble_stop stop) {
   static constexpr std::array kNames = {"stop_token", "max_tokens", "context_full", "cancelled"};
   return kNames.at(stop);
 }
 
 struct Session::State {
-  State(std::shared_ptr<const Model> its_model, Engine its_engine)
-      : model(std::move(its_model)), engine(std::move(its_engine)), sequence(engine.start()) {}
+  State(std::shared_ptr<const Model> its_model, const SessionOptions& options, const Progress& progress)
+      : model(std::move(its_model)),
+        engine(start_engine(*model, engine_options(options, progress, &census), options.log, progress)),
+        sequence(engine.start()) {}
 
   // A prompt that is resumed inside a page need not keep its bits.
   bool ends_with_whole_prompt_page() const { return !holds_answer && sequence.length() % kPageTokens == 0; }
 
   std::shared_ptr<const Model> model;
+  Census census;
   Engine engine;
   Sequence sequence;
   bool holds_answer = false;  // Whether the sequence has gone on past a prompt.
@@ -82,12 +94,8 @@ struct Session::State {
 
 Session::Session(std::shared_ptr<const Model> model, const SessionOptions& options, const Progress& progress) {
   if (!model) throw InvalidInput("the model is null");
-  Engine engine(*model, engine_options(options, progress), progress);
-  state_ = std::make_unique<State>(std::move(model), std::move(engine));
+  state_ = std::make_unique<State>(std::move(model), options, progress);
 }
-
-Session::Session(std::shared_ptr<const Model> model, Engine engine)
-    : state_(std::make_unique<State>(std::move(model), std::move(engine))) {}
 
 Session::Session(Session&&) noexcept = default;
 Session& Session::operator=(Session&&) noexcept = default;
@@ -96,6 +104,13 @@ Session::~Session() = default;
 const std::shared_ptr<const Model>& Session::model() const { return state_->model; }
 std::string Session::device() const { return state_->engine.device().backend; }
 int Session::context() const { return state_->engine.limits().context; }
+std::string_view Session::drafter() const { return draft_name(state_->engine.draft_shape().kind); }
+int Session::draft_block_size() const { return state_->engine.draft_shape().model_block_size(); }
+
+std::string Session::census() const {
+  const std::lock_guard turn(state_->turn);
+  return state_->census.table();
+}
 
 Answer Session::generate(std::span<const int32_t> prompt, const AnswerOptions& options) {
   const Tokenizer& tokenizer = state_->model->tokenizer();

@@ -7,10 +7,10 @@
 #include <numeric>
 #include <random>
 
-#include "bench/census.h"
 #include "bench/statistics.h"
 #include "core/error.h"
 #include "core/stopwatch.h"
+#include "ops/describe.h"
 #include "selftest/ingredients.h"
 
 namespace nibble {
@@ -223,7 +223,7 @@ OpSeries sweep_op(const OpSweep& sweep, const selftest::BackendFactory& make, co
   const int copies = static_cast<int>(std::min<double>(wanted + 1, kMostCopies));
   const Repeated repeated(sweep, copies, device.backend == "cuda" ? kLeastGpuCalls : 1);
 
-  OpSeries series{fmt::format("{} {}", describe(repeated.op()), selftest::kind_name(sweep.kind)), wanted < 2 * copies};
+  OpSeries series{fmt::format("{} {}", describe(repeated.op()), kind_name(sweep.kind)), wanted < 2 * copies};
   if (!is_matrix(sweep)) series.name += fmt::format(" at depth {}", sweep.depth);
 
   // Every round visits every job, in a new order, so that drift and a hot predecessor meet them all alike. Round 0

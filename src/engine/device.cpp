@@ -22,7 +22,7 @@ std::string build_fingerprint() { return cuda_fingerprint(); }
 std::string build_fingerprint() { return NIBBLE_VERSION; }
 
 std::unique_ptr<Backend> make_gpu_backend(const BackendOptions& /*options*/) {
-  throw InvalidInput("cannot use CUDA: nibble was built without it; rebuild with nvcc on PATH, or try --device cpu");
+  throw InvalidInput("cannot use CUDA: {}, or try --device cpu", *why_no_gpu());
 }
 #endif
 
@@ -43,11 +43,11 @@ void check_route(const Backend& backend, const BackendOptions& options) {
 
 }  // namespace
 
-bool has_gpu() {
+std::optional<std::string> why_no_gpu() {
 #if NIBBLE_CUDA
-  return !why_no_cuda();
+  return why_no_cuda();
 #else
-  return false;
+  return "nibble was built without CUDA; rebuild with nvcc on PATH";
 #endif
 }
 

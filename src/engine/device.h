@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <string>
 
 #include "engine/verdicts.h"
 #include "ops/backend.h"
@@ -9,8 +11,9 @@ namespace nibble {
 
 enum class Device { kAuto, kCuda, kCpu, kReference };
 
-// Whether this build can use a GPU of this machine.
-bool has_gpu();
+// Why this build can use no GPU of this machine, if it cannot.
+std::optional<std::string> why_no_gpu();
+inline bool has_gpu() { return !why_no_gpu(); }
 
 // Those that a folder holds for this build and this back end's device.
 Verdicts verdicts_on(const Backend& backend, const std::string& folder);

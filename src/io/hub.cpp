@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/strings.h"
 #include "io/file.h"
 #include "io/hub_repository.h"
 #include "io/safetensors.h"
@@ -27,11 +28,6 @@ bool is_name_word(std::string_view word) {
   return !word.empty() && word.size() <= kMaxWordLetters && plain(word.front()) && plain(word.back()) &&
          word.find("--") == std::string::npos && word.find("..") == std::string::npos &&
          std::ranges::all_of(word, [&](char letter) { return plain(letter) || letter == '-' || letter == '.'; });
-}
-
-std::string lower_case(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
 }
 
 // How many parts a GGUF file's name says that its model has, or 0 if it does not end as a part's does.

@@ -1,11 +1,11 @@
 #include "quantize/recipe.h"
 
 #include <algorithm>
-#include <cctype>
 #include <utility>
 
 #include "core/config.h"
 #include "core/error.h"
+#include "core/strings.h"
 #include "formats/encode.h"
 #include "io/file.h"
 
@@ -83,9 +83,8 @@ Format fitting_format(Format wanted, int64_t cols) {
 }  // namespace
 
 const Recipe& find_recipe(std::string_view name) {
-  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
   for (const Recipe& recipe : kRecipes) {
-    if (std::ranges::equal(name, recipe.name, {}, lower)) return recipe;
+    if (lower_case(name) == recipe.name) return recipe;
   }
   throw InvalidInput("unknown type {:?}; choose one of {}", name.substr(0, 64), recipe_names());
 }

@@ -34,12 +34,6 @@ std::vector<Call> planned_calls(const Case& test) {
   return calls;
 }
 
-int select_index(const Program& program) {
-  const auto selects = [](const Op& op) { return std::holds_alternative<Select>(op); };
-  return static_cast<int>(std::find_if(program.ops.begin(), program.ops.begin() + program.model_ops(), selects) -
-                          program.ops.begin());
-}
-
 bool runs_in(const Program& program, int op, const Step& step) { return step.drafts == (op >= program.model_ops()); }
 
 bool has_mixer(const Program& program) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "ops/backend.h"
+#include "ops/describe.h"
 
 namespace nibble::selftest {
 
@@ -65,8 +66,6 @@ struct Case {
   std::string variant;  // Names the options of its back end; empty for the defaults.
 };
 
-inline std::string_view kind_name(RowKind kind) { return kind == RowKind::kDecode ? "decode" : "prompt"; }
-
 // How an operator runs in one step.
 struct Call {
   int op = 0;
@@ -79,9 +78,6 @@ struct Call {
 std::vector<Call> planned_calls(const Case& test, const Step& step);
 // Those of all steps.
 std::vector<Call> planned_calls(const Case& test);
-
-// The index of Select, or the end of the model's pass if there is none.
-int select_index(const Program& program);
 
 bool runs_in(const Program& program, int op, const Step& step);
 

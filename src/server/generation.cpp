@@ -62,7 +62,7 @@ void require_room(size_t prompt_tokens, int context) {
 }
 
 std::unique_ptr<Exchange> submit(Request request, const Field& body, Site& site) {
-  const ServerOptions& options = site.options;
+  const Settings& options = site.options;
   const Prompt prompt = request.raw_prompt ? Prompt() : site.prompter.render(request);
   Job job{.prompt = request.raw_prompt ? std::move(*request.raw_prompt) : site.tokenizer.encode(prompt.text),
           .stop_tokens = request.stop_tokens,

@@ -48,7 +48,7 @@ HttpResponse chat_page() {
 
 class Server::Router {
  public:
-  Router(const Vocabulary& vocabulary, const Tokenizer& tokenizer, ServerOptions options)
+  Router(const Vocabulary& vocabulary, const Tokenizer& tokenizer, Settings options)
       : access_(options.access), site_(vocabulary, tokenizer, std::move(options)) {
     add_generation_routes();
     add_status_routes();
@@ -219,7 +219,7 @@ class Server::Router {
   std::optional<HttpServer> http_;
 };
 
-Server::Server(const Vocabulary& vocabulary, const Tokenizer& tokenizer, ServerOptions options)
+Server::Server(const Vocabulary& vocabulary, const Tokenizer& tokenizer, Settings options)
     : router_(std::make_unique<Router>(vocabulary, tokenizer, std::move(options))) {}
 
 Server::~Server() = default;

@@ -13,7 +13,8 @@
 
 namespace nibble::server {
 
-struct ServerOptions {
+// The public ServerOptions, resolved for a model.
+struct Settings {
   AccessOptions access;
   int port = 8080;  // 0 takes any that is free.
   std::string model_name;
@@ -30,14 +31,14 @@ struct ServerOptions {
   int keep_alive_ms = 5000;  // The longest silence in a stream.
   int drain_seconds = 30;    // How long running requests may take once the server is to stop.
 
-  std::function<void(const std::string& line)> log;  // Called from many threads, and never with a client's text.
+  Log log;  // Called from many threads, and never with a client's text.
 };
 
 // Listens from its construction on, and says that the model is loading until `run` is called.
 class Server {
  public:
   // Throws InvalidInput for an unsafe or taken address, and for a malformed chat template.
-  Server(const Vocabulary& vocabulary, const Tokenizer& tokenizer, ServerOptions options);
+  Server(const Vocabulary& vocabulary, const Tokenizer& tokenizer, Settings options);
   ~Server();
 
   std::string url() const;

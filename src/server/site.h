@@ -10,7 +10,7 @@ namespace nibble::server {
 
 // What the endpoints share.
 struct Site {
-  Site(const Vocabulary& vocabulary, const Tokenizer& tokenizer, ServerOptions options)
+  Site(const Vocabulary& vocabulary, const Tokenizer& tokenizer, Settings options)
       : options(std::move(options)),
         vocabulary(static_cast<int>(vocabulary.tokens.size())),
         chat_template(vocabulary.chat_template),
@@ -18,7 +18,7 @@ struct Site {
         prompter(vocabulary, tokenizer, this->options.thinking),
         grammars(tokenizer, this->vocabulary) {}
 
-  const ServerOptions options;
+  const Settings options;
   const int vocabulary;
   const std::string chat_template;
   const Tokenizer tokenizer;

@@ -8,12 +8,12 @@
 #include <thread>
 
 #include "backends/cpu/backend.h"
-#include "bench/census.h"
 #include "bench/ops.h"
 #include "bench/statistics.h"
 #include "bench/steps.h"
 #include "core/random.h"
 #include "models/tiny_model.h"
+#include "ops/census.h"
 #include "selftest/ingredients.h"
 
 namespace nibble {

@@ -116,6 +116,9 @@ def test_a_command_line_of_llama_cpp(serve, tmp_path):
     [
         (["--host", "0.0.0.0"], "--no-api-key"),
         (["--api-key-file", os.devnull], "holds no key"),
+        (["--port", "65536"], "port is 65536"),
+        (["--queue", "-1"], "queue is -1"),
+        (["--chat-template-file", os.devnull], "template is empty"),
         (["--mmproj", "x.gguf"], "only text"),
         (["--spec-type", "draft-dflash"], "--draft"),
         (["--chat-template-kwargs", "[1]"], "must be an object"),

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <vector>
 
 #include "backends/cuda/built.h"
 #include "core/error.h"
+#include "core/strings.h"
 
 namespace nibble::cuda {
 namespace {
@@ -35,7 +35,7 @@ constexpr std::array kBuilt = {NIBBLE_CAPABILITIES};
 Card find_card(std::string_view name) {
   std::vector<std::string_view> names;
   for (const NamedCard& each : kCards) {
-    if (std::ranges::equal(name, each.name, {}, [](unsigned char c) { return std::tolower(c); })) return each.card;
+    if (lower_case(name) == each.name) return each.card;
     names.push_back(each.name);
   }
   throw InvalidInput("there is no card {:?}; the names are {}", name, fmt::join(names, ", "));

@@ -11,9 +11,6 @@
 
 namespace nibble {
 
-// An operator's kind, shape and formats, as in "swiglu 34816x5120 gqh3".
-std::string describe(const Op& op);
-
 // Calls and time by operator, width and route. Times are 0 unless BackendOptions::timed is set.
 class Census {
  public:
