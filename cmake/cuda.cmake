@@ -37,8 +37,8 @@ set(portable_cards ${other_cards})
 if(NIBBLE_CUDA_PORTABLE OR other_cards)
   list(APPEND portable_cards ${hopper_cards})
 endif()
-list(TRANSFORM hopper_cards REPLACE ".+" "-gencode=arch=compute_90a,code=sm_90a" OUTPUT_VARIABLE hopper_code)
-set(from_sm_80 "-gencode=arch=compute_80,code=")
+list(TRANSFORM hopper_cards REPLACE ".+" "--generate-code=arch=compute_90a,code=sm_90a" OUTPUT_VARIABLE hopper_code)
+set(from_sm_80 "--generate-code=arch=compute_80,code=")
 
 # The units that are compiled for each set of kernels, and those of only one. The rest suit any card.
 set(folder ${PROJECT_SOURCE_DIR}/src/backends/cuda)

@@ -11,8 +11,10 @@
 // The lowest id wins a tie. Nothing carries over between rows, so speculation and batching cannot change a choice.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "core/random.h"
 
@@ -54,6 +56,18 @@ struct Likelihoods {
 
 NIBBLE_HOST_DEVICE inline float gumbel_noise(uint64_t seed, int position, int token) {
   return -logf(-logf(uniform(random_bits(random_bits(seed, position), token))));
+}
+
+// Spares most tokens the logarithms: −log(−log u) ≤ −log(1 − u), and a u whose bits begin with n ones is at most
+// 1 − 2⁻⁽ⁿ⁺¹⁾. The extra half covers rounding.
+NIBBLE_HOST_DEVICE inline float most_gumbel_noise(uint64_t seed, int position, int token) {
+  const auto top = static_cast<uint32_t>(random_bits(random_bits(seed, position), token) >> 32);
+#ifdef __CUDA_ARCH__
+  const int ones = __clz(~top);
+#else
+  const int ones = std::countl_one(top);
+#endif
+  return (static_cast<float>(ones) + 1.5F) * std::numbers::ln2_v<float>;
 }
 
 }  // namespace nibble

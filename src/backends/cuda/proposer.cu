@@ -17,9 +17,8 @@ constexpr int kMaxSlices = 32;
 static_assert(kKept == kLaneKeys);
 
 // Larger for a larger logit, and then for a smaller id. No key is 0.
-__device__ uint64_t key_of(float logit, int token) {
-  const uint32_t bits = __float_as_uint(logit + 0.0F);  // The addition turns −0 into 0.
-  return uint64_t{bits >> 31 ? ~bits : bits | 1U << 31} << 32 | ~static_cast<uint32_t>(token);
+__device__ uint64_t candidate_key(float logit, int token) {
+  return uint64_t{key_of(logit + 0.0F)} << 32 | ~static_cast<uint32_t>(token);  // Adding turns −0 into 0.
 }
 __device__ int token_of(uint64_t key) { return static_cast<int>(~static_cast<uint32_t>(key)); }
 
@@ -52,7 +51,7 @@ __global__ void __launch_bounds__(1024) best_of_slices(TensorView logits, int to
 #pragma unroll
   for (int i = 0; i < kLaneKeys; ++i) {
     const int token = blockIdx.y * kSliceTokens + i * 1024 + threadIdx.x;
-    keys[i] = token < tokens ? key_of(logits.row(blockIdx.x)[token], token) : 0;
+    keys[i] = token < tokens ? candidate_key(logits.row(blockIdx.x)[token], token) : 0;
   }
   const uint64_t of_warp = best_of_warp(keys);
   if (lane_index() < kKept) warp_keys[threadIdx.x / 32 * kKept + lane_index()] = of_warp;

@@ -41,13 +41,6 @@ constexpr int kWarps = kBlocks * kThreads / 32;
 
 NIBBLE_HOST_DEVICE int tokens_per_block(int tokens) { return round_up(ceil_div(tokens, kBlocks), 4); }
 
-// Keys are integers in the order of their scores, which are never NaN or −0.
-__device__ uint32_t key_of(float score) {
-  const uint32_t word = __float_as_uint(score);
-  return word >> 31 ? ~word : word | 1U << 31;
-}
-__device__ float score_of(uint32_t key) { return __uint_as_float(key >> 31 ? key ^ 1U << 31 : ~key); }
-
 struct Candidate {
   float score = -INFINITY;
   int token = 0;
@@ -311,11 +304,11 @@ class RowSampler {
   __device__ int draw(float floor) {
     Candidate winner;
     if (own_best_ >= floor) {
-      const uint64_t key = random_bits(rule_.seed, row_.position);
+      const uint64_t seed = rule_.seed;
+      const int position = row_.position;
       winner = with_noise(row_, best_);
       for_scores_from(floor, [&](float score, int token) {
-        // Random bits that begin with n ones give noise below (n + 1) log 2, which spares most tokens the logarithms.
-        const float most_noise = (__clz(~random_bits(key, token) >> 32) + 1.5F) * (1 / kLog2E);
+        const float most_noise = most_gumbel_noise(seed, position, token);
         if (score + most_noise >= winner.score) winner.challenge(with_noise(row_, {score, token}));
       });
     }

@@ -11,6 +11,13 @@ namespace nibble::cuda {
 constexpr unsigned kAllLanes = 0xffffffff;
 constexpr float kLog2E = 1.44269504F;
 
+// Keys are integers in the order of their scores, which must not be NaN or −0.
+__device__ inline uint32_t key_of(float score) {
+  const uint32_t word = __float_as_uint(score);
+  return word >> 31 ? ~word : word | 1U << 31;
+}
+__device__ inline float score_of(uint32_t key) { return __uint_as_float(key >> 31 ? key ^ 1U << 31 : ~key); }
+
 // threadIdx.x, but hidden from the optimiser. In a persistent kernel it would otherwise work out every value that
 // follows from the index ahead of the outermost loop, and hold them all in registers.
 __device__ inline uint32_t thread_index() {

@@ -2,24 +2,15 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <functional>
 #include <limits>
-#include <numbers>
 
 namespace nibble::host {
 namespace {
 
 constexpr float kLowest = -std::numeric_limits<float>::infinity();
 constexpr int kChunkTokens = 256;
-
-// At least gumbel_noise, without a logarithm: −log(−log u) ≤ −log(1 − u), and a u whose bits begin with n ones is
-// at most 1 − 2⁻⁽ⁿ⁺¹⁾. The extra half covers rounding.
-float noise_bound(uint64_t seed, int position, int token) {
-  const int ones = std::countl_one(random_bits(random_bits(seed, position), token));
-  return (static_cast<float>(ones) + 1.5F) * std::numbers::ln2_v<float>;
-}
 
 // Divides a chunk of scores by the temperature, and returns the highest.
 float temper(float* scores, float temperature) {
@@ -87,7 +78,7 @@ int32_t Sampler::choose(const float* logits, const Sampling& sampling, int posit
 
   float winning = best + gumbel_noise(sampling.seed, position, chosen);
   for_each_from(floor, [&](int token) {
-    if (scores[token] + noise_bound(sampling.seed, position, token) < winning) return;
+    if (scores[token] + most_gumbel_noise(sampling.seed, position, token) < winning) return;
     const float sum = scores[token] + gumbel_noise(sampling.seed, position, token);
     if (sum > winning || (sum == winning && token < chosen)) {
       winning = sum;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "backends/cuda/ptx/mma.cuh"
+#include "backends/cuda/ptx/store.cuh"
 #include "backends/cuda/ptx/wgmma.cuh"
 #include "backends/cuda/views.h"
 #include "backends/cuda/warp.cuh"
@@ -261,13 +262,6 @@ __device__ __forceinline__ void multiply(Sums<kCols>& sums, Keep keep, const Hal
                        [&](auto& out, int i) { load_matrices_transposed(out, right.at(step, i)); });
     }
   }
-}
-
-// A predicated store. After a plain `if`, the compiler would compute each value behind a branch of its own, and could
-// no longer interleave them.
-__device__ inline void store_if(bool condition, void* global, uint2 value) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2,%3};}" ::"r"(uint32_t{condition}),
-               "l"(global), "r"(value.x), "r"(value.y));
 }
 
 // A block's dynamic shared memory. It starts on a multiple of 1,024 bytes only in kernels with no static shared memory.

@@ -10,6 +10,11 @@ __device__ inline void store_if(bool condition, void* place, uint32_t word) {
                "r"(word));
 }
 
+__device__ inline void store_if(bool condition, void* place, uint2 pair) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2, %3};}" ::"r"(+condition),
+               "l"(place), "r"(pair.x), "r"(pair.y));
+}
+
 __device__ inline void store_if(bool condition, void* place, float2 pair) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3};}" ::"r"(+condition),
                "l"(place), "f"(pair.x), "f"(pair.y));
