@@ -129,9 +129,9 @@ class Speaker {
 class Conversation {
  public:
   Conversation(const Model& model, const RunFlags& flags) : model_(model) {
-    chat_prompt(model, {{"user", "Hello"}});  // Without a template, this fails before the weights load.
     if (flags.no_thinking) thinking_ = false;
     if (flags.system) messages_.push_back({"system", *flags.system});
+    Conversation(*this).ask("Hello");  // If the template is missing or refuses, that shows before the weights load.
   }
 
   std::vector<int32_t> ask(const std::string& question) {

@@ -4,6 +4,7 @@
 
 #include "commands.h"
 #include "core/error.h"
+#include "core/strings.h"
 
 namespace nibble {
 namespace {
@@ -91,9 +92,10 @@ void add_thinking_flags(CLI::App& command, ServerOptions& options) {
       ->transform(CLI::IsMember({"auto", "on", "off"}, CLI::ignore_case));
   command.add_flag_callback(
       "--no-thinking", [&options] { options.thinking = false; }, "The same as --reasoning off");
-  command.add_option("--reasoning-effort", options.reasoning_effort, "How hard it thinks")
-      ->transform(
-          CLI::IsMember({"none", "minimal", "low", "medium", "high", "xhigh", "x-high", "max"}, CLI::ignore_case));
+  command
+      .add_option("--reasoning-effort", options.reasoning_effort,
+                  "How hard it thinks: none, minimal, low, medium, high, xhigh or max")
+      ->transform([](const std::string& effort) { return lower_case(effort); });
   command
       .add_option("--reasoning-budget", options.reasoning_budget,
                   "Tokens after which its reasoning is closed; -1 for never")

@@ -55,6 +55,7 @@ EngineOptions engine_options(const SessionOptions& options, const Progress& prog
   if (options.threads < 0 || options.threads > kMaxThreads) {
     throw InvalidInput("threads is {}, but must be from 1 to {}, or 0 for every core", options.threads, kMaxThreads);
   }
+  check_block_size(options.draft_block_size);
   EngineOptions engine{
       .device = device_named(options.device),
       .backend = {.threads = options.threads,

@@ -1,4 +1,7 @@
-#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
 
 #include "api/options.h"
 #include "api/start_engine.h"
@@ -24,6 +27,11 @@ void check_options(const ServerOptions& options) {
   check_range("prefix_cache_slots", options.prefix_cache_slots.value_or(0), kMost);
   check_range("cache_ram_bytes", options.cache_ram_bytes.value_or(0), std::numeric_limits<int64_t>::max());
   check_range("drain_seconds", options.drain_seconds, 86400);
+  constexpr std::array kEfforts = {"none", "minimal", "low", "medium", "high", "xhigh", "x-high", "max"};
+  if (const std::string& effort = options.reasoning_effort;
+      !effort.empty() && std::ranges::count(kEfforts, effort) == 0) {
+    throw InvalidInput("reasoning_effort is {:?}, but must be one of {}", effort, fmt::join(kEfforts, ", "));
+  }
   if (options.chat_template == "") throw InvalidInput("the chat template is empty");
 }
 

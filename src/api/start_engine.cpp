@@ -12,7 +12,9 @@ double gigabytes(int64_t bytes) { return static_cast<double>(bytes) / 1e9; }
 }  // namespace
 
 Engine start_engine(const Model& model, const EngineOptions& options, const Log& log, const Progress& progress) {
-  if (const auto reason = why_no_gpu(); reason && log && options.device == Device::kAuto) log("no GPU: " + *reason);
+  if (log && options.device == Device::kAuto && options.backend.card.empty()) {
+    if (const auto reason = why_no_gpu()) log("using the CPU: " + *reason);
+  }
   Engine engine(model, options, progress);
   if (!log) return engine;
   const MemoryPlan& memory = engine.memory();

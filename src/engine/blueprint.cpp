@@ -34,11 +34,15 @@ DraftShape shape_of(DraftKind kind, const DraftOptions& options, const ForwardPa
 
 }  // namespace
 
+void check_block_size(int size) {
+  if (size != 0 && (size < 2 || size > kMaxBlockSize)) {
+    throw InvalidInput("the draft block size is {}, but must be from 2 to {}", size, kMaxBlockSize);
+  }
+}
+
 Blueprint draw_blueprint(const Backend& backend, const Checkpoint& checkpoint, const ModelConfig& config, int tokens,
                          Capacity capacity, const DraftOptions& options) {
-  if (options.block_size != 0 && (options.block_size < 2 || options.block_size > kMaxBlockSize)) {
-    throw InvalidInput("the draft block size is {}, but must be from 2 to {}", options.block_size, kMaxBlockSize);
-  }
+  check_block_size(options.block_size);
   const DraftKind kind = options.kind.value_or(config.mtp_layers > 0 ? DraftKind::kMtp : DraftKind::kNgram);
   Blueprint blueprint{record_forward(checkpoint, config, tokens, kind, options.drafter.get())};
   blueprint.draft = shape_of(kind, options, blueprint.forward);

@@ -23,6 +23,9 @@ struct Blueprint {
   Limits limits;
 };
 
+// Throws InvalidInput unless it suits DraftOptions::block_size.
+void check_block_size(int size);
+
 // The capacity's `verify_rows` grow to the block size. Sampling chooses among the first `tokens` ids.
 Blueprint draw_blueprint(const Backend& backend, const Checkpoint& checkpoint, const ModelConfig& config, int tokens,
                          Capacity capacity, const DraftOptions& options);

@@ -45,230 +45,190 @@ inline Tuning tuning(Format format) {
 }
 
 template <typename F>
-constexpr bool kEncodable = CodebookFormat<F> ? requires {
+concept HasVectorSetter = requires {
   &F::set_vector;
-}
+};
+
+template <typename F>
+constexpr bool kEncodable = CodebookFormat<F> ? HasVectorSetter<F>
                                               : F::kFormat != Format::kMxfp4 && (HasFactors<F> || !HasOffsets<F>);
 
-                                              template <typename F>
-                                              class TileEncoder {
-                                               protected:
-                                                using Block = typename F::Block;
-                                                static constexpr int kGroups = F::kWeights / F::kGroup;
+template <typename F>
+class TileEncoder {
+ protected:
+  using Block = typename F::Block;
+  static constexpr int kGroups = F::kWeights / F::kGroup;
 
-                                                // The group that a lane of the tile holds.
-                                                struct Place {
-                                                  Block* block;
-                                                  int group;
-                                                };
-                                                using Places = std::array<Place, kLanes>;
+  // The group that a lane of the tile holds.
+  struct Place {
+    Block* block;
+    int group;
+  };
+  using Places = std::array<Place, kLanes>;
 
-                                                // The largest scale and offset that the groups of a block are guessed
-                                                // to need.
-                                                struct Needs {
-                                                  float scale = 0;
-                                                  float offset = 0;
-                                                };
+  // The largest scale and offset that the groups of a block are guessed to need.
+  struct Needs {
+    float scale = 0;
+    float offset = 0;
+  };
 
-                                                struct Rounded {
-                                                  Lanes scales;  // These two are in units of the header's scale, as the
-                                                                 // tile is.
-                                                  Lanes offsets{};
-                                                  Ranks ranks;
-                                                };
+  struct Rounded {
+    Lanes scales;  // These two are in units of the header's scale, as the tile is.
+    Lanes offsets{};
+    Ranks ranks;
+  };
 
-                                                explicit TileEncoder(const Header& header) {
-                                                  tile_.group = F::kGroup;
-                                                  if constexpr (GroupedFormat<F>) {
-                                                    codes_.resize(1 << F::kBits);
-                                                    std::iota(codes_.begin(), codes_.end(), 0);
-                                                    // ggml's x86 kernels negate Q8_0's levels, so those files never
-                                                    // hold -128.
-                                                    if (F::kFormat == Format::kQ8_0) codes_.erase(codes_.begin());
-                                                    const auto level = [&](int code) { return F::level(code, header); };
-                                                    std::ranges::stable_sort(codes_, {}, level);
-                                                    for (const int code : codes_) levels_.values.push_back(level(code));
-                                                    levels_.kind = HasIntegerLevels<F> ? Levels::Kind::kIntegers
-                                                                   : levels_.values.front() == -levels_.values.back()
-                                                                       ? Levels::Kind::kSymmetricTable
-                                                                       : Levels::Kind::kTable;
-                                                  } else if constexpr (CodebookFormat<F>) {
-                                                    static_assert(F::kVector == kVectorWeights);
-                                                    for (int i = 0; i < F::kVector * F::kRows; ++i) {
-                                                      levels_.values.push_back(
-                                                          F::codebook()[i % F::kRows * F::kVector + i / F::kRows] *
-                                                          F::kUnit);
-                                                    }
-                                                    levels_.even_signs = F::kEvenSigns;
-                                                  }
-                                                  top_level_ = std::ranges::max(levels_.values);
-                                                }
+  explicit TileEncoder(const Header& header) {
+    tile_.group = F::kGroup;
+    if constexpr (GroupedFormat<F>) {
+      codes_.resize(1 << F::kBits);
+      std::iota(codes_.begin(), codes_.end(), 0);
+      // ggml's x86 kernels negate Q8_0's levels, so those files never hold -128.
+      if (F::kFormat == Format::kQ8_0) codes_.erase(codes_.begin());
+      const auto level = [&](int code) { return F::level(code, header); };
+      std::ranges::stable_sort(codes_, {}, level);
+      for (const int code : codes_) levels_.values.push_back(level(code));
+      levels_.kind = HasIntegerLevels<F>                                ? Levels::Kind::kIntegers
+                     : levels_.values.front() == -levels_.values.back() ? Levels::Kind::kSymmetricTable
+                                                                        : Levels::Kind::kTable;
+    } else if constexpr (CodebookFormat<F>) {
+      static_assert(F::kVector == kVectorWeights);
+      for (int i = 0; i < F::kVector * F::kRows; ++i) {
+        levels_.values.push_back(F::codebook()[i % F::kRows * F::kVector + i / F::kRows] * F::kUnit);
+      }
+      levels_.even_signs = F::kEvenSigns;
+    }
+    top_level_ = std::ranges::max(levels_.values);
+  }
 
-                                                // The scale under which the levels just span a group. `least` is at
-                                                // most 0.
-                                                float reaching_scale(float least, float most) const {
-                                                  const float extreme = most > -least ? most : least;
-                                                  if (HasOffsets<F>) return (most - least) / top_level_;
-                                                  if (storable().least >= 0) return std::abs(extreme) / top_level_;
-                                                  return extreme /
-                                                         levels_.values.front();  // The lowest level is the largest,
-                                                                                  // and the scale's sign is free.
-                                                }
+  // The scale under which the levels just span a group. `least` is at most 0.
+  float reaching_scale(float least, float most) const {
+    const float extreme = most > -least ? most : least;
+    if (HasOffsets<F>) return (most - least) / top_level_;
+    if (storable().least >= 0) return std::abs(extreme) / top_level_;
+    return extreme / levels_.values.front();  // The lowest level is the largest, and the scale's sign is free.
+  }
 
-                                                Guess first_guess() const {
-                                                  Lanes least{};
-                                                  Lanes most = tile_.weights[0];
-                                                  for (int i = 0; i < F::kGroup; ++i) {
-                                                    for (int lane = 0; lane < kLanes; ++lane) {
-                                                      const float weight = tile_.weights[i][lane];
-                                                      least[lane] = weight < least[lane] ? weight : least[lane];
-                                                      most[lane] = weight > most[lane] ? weight : most[lane];
-                                                    }
-                                                  }
-                                                  Guess guess;
-                                                  for (int lane = 0; lane < kLanes; ++lane) {
-                                                    guess.scale[lane] =
-                                                        tuning_.centre * reaching_scale(least[lane], most[lane]);
-                                                    guess.middle[lane] = (least[lane] + most[lane]) / 2;
-                                                  }
-                                                  guess.unit.fill(1);
-                                                  return guess;
-                                                }
+  Guess first_guess() const {
+    Lanes least{};
+    Lanes most = tile_.weights[0];
+    for (int i = 0; i < F::kGroup; ++i) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const float weight = tile_.weights[i][lane];
+        least[lane] = weight < least[lane] ? weight : least[lane];
+        most[lane] = weight > most[lane] ? weight : most[lane];
+      }
+    }
+    Guess guess;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      guess.scale[lane] = tuning_.centre * reaching_scale(least[lane], most[lane]);
+      guess.middle[lane] = (least[lane] + most[lane]) / 2;
+    }
+    guess.unit.fill(1);
+    return guess;
+  }
 
-                                                void include(const Guess& guess, int lane, Needs& needs) const {
-                                                  needs.scale = std::max(needs.scale, std::abs(guess.scale[lane]));
-                                                  if constexpr (HasOffsets<F>) {
-                                                    needs.offset =
-                                                        std::max(needs.offset, guess.scale[lane] * top_level_ / 2 -
-                                                                                   guess.middle[lane]);
-                                                  }
-                                                }
+  void include(const Guess& guess, int lane, Needs& needs) const {
+    needs.scale = std::max(needs.scale, std::abs(guess.scale[lane]));
+    if constexpr (HasOffsets<F>) {
+      needs.offset = std::max(needs.offset, guess.scale[lane] * top_level_ / 2 - guess.middle[lane]);
+    }
+  }
 
-                                                // Sets any `d` and `dmin` that the block's groups share, as this
-                                                // attempt of the tuning has them.
-                                                void set_block_scales(const Needs& needs, int attempt,
-                                                                      Block& block) const {
-                                                  const float stretch = tuning_.first + attempt * tuning_.step;
-                                                  if constexpr (HasFactors<F>)
-                                                    block.d = block_scale(stretch * needs.scale /
-                                                                          (kRatios ? 1 : F::kMaxFactor));
-                                                  if constexpr (HasOffsets<F>)
-                                                    block.dmin = block_scale(stretch * needs.offset / F::kMaxFactor);
-                                                }
+  // Sets any `d` and `dmin` that the block's groups share, as this attempt of the tuning has them.
+  void set_block_scales(const Needs& needs, int attempt, Block& block) const {
+    const float stretch = tuning_.first + attempt * tuning_.step;
+    if constexpr (HasFactors<F>) block.d = block_scale(stretch * needs.scale / (kRatios ? 1 : F::kMaxFactor));
+    if constexpr (HasOffsets<F>) block.dmin = block_scale(stretch * needs.offset / F::kMaxFactor);
+  }
 
-                                                // Searches each group's scale, under those that its block has, and
-                                                // writes it. Returns the errors.
-                                                Lanes choose_scales(Guess guess, const Places& places) const {
-                                                  for (int lane = 0; const auto& [block, group] : places) {
-                                                    if constexpr (HasFactors<F>)
-                                                      guess.unit[lane] = std::max(block->d.value(), kTiny) /
-                                                                         (kRatios ? F::kMaxFactor : 1);
-                                                    if constexpr (HasOffsets<F>)
-                                                      guess.offset_unit[lane] = block->dmin.value();
-                                                    ++lane;
-                                                  }
-                                                  const Fit fit =
-                                                      search_scales(tile_, levels_, storable(), tuning_.window, guess);
-                                                  for (int lane = 0; const auto& [block, group] : places) {
-                                                    if constexpr (HasFactors<F>) {
-                                                      F::set_factor(*block, group, fit.factor[lane]);
-                                                    } else if constexpr (kGroups == 1) {
-                                                      block->d = Scale::from(fit.factor[lane]);
-                                                    } else {
-                                                      block->d[group] = Scale::from(fit.factor[lane]);
-                                                    }
-                                                    if constexpr (HasOffsets<F>)
-                                                      F::offset_field(*block, group).set(fit.offset_factor[lane]);
-                                                    ++lane;
-                                                  }
-                                                  return fit.error;
-                                                }
+  // Searches each group's scale, under those that its block has, and writes it. Returns the errors.
+  Lanes choose_scales(Guess guess, const Places& places) const {
+    for (int lane = 0; const auto& [block, group] : places) {
+      if constexpr (HasFactors<F>) guess.unit[lane] = std::max(block->d.value(), kTiny) / (kRatios ? F::kMaxFactor : 1);
+      if constexpr (HasOffsets<F>) guess.offset_unit[lane] = block->dmin.value();
+      ++lane;
+    }
+    const Fit fit = search_scales(tile_, levels_, storable(), tuning_.window, guess);
+    for (int lane = 0; const auto& [block, group] : places) {
+      if constexpr (HasFactors<F>) {
+        F::set_factor(*block, group, fit.factor[lane]);
+      } else if constexpr (kGroups == 1) {
+        block->d = Scale::from(fit.factor[lane]);
+      } else {
+        block->d[group] = Scale::from(fit.factor[lane]);
+      }
+      if constexpr (HasOffsets<F>) F::offset_field(*block, group).set(fit.offset_factor[lane]);
+      ++lane;
+    }
+    return fit.error;
+  }
 
-                                                Rounded write_codes(const Places& places) const {
-                                                  Rounded rounded;
-                                                  for (int lane = 0; const auto& [block, group] : places) {
-                                                    rounded.scales[lane] = F::scale(*block, group, Header{});
-                                                    if constexpr (HasOffsets<F>)
-                                                      rounded.offsets[lane] = F::offset(*block, group);
-                                                    ++lane;
-                                                  }
-                                                  const Ranks& ranks = rounded.ranks =
-                                                      round_tile(tile_, levels_, rounded.scales, rounded.offsets);
-                                                  for (int lane = 0; lane < kLanes; ++lane) {
-                                                    Block& block = *places[lane].block;
-                                                    const unsigned group = places[lane].group % unsigned{kGroups};
-                                                    if constexpr (CodebookFormat<F>) {
-                                                      constexpr int kVectors = F::kGroup / F::kVector;
-                                                      for (int i = 0; i < kVectors; ++i) {
-                                                        F::set_vector(block, kVectors * group + i, ranks[i][lane],
-                                                                      signs_of(lane, i, ranks[i][lane]));
-                                                      }
-                                                    } else {
+  Rounded write_codes(const Places& places) const {
+    Rounded rounded;
+    for (int lane = 0; const auto& [block, group] : places) {
+      rounded.scales[lane] = F::scale(*block, group, Header{});
+      if constexpr (HasOffsets<F>) rounded.offsets[lane] = F::offset(*block, group);
+      ++lane;
+    }
+    const Ranks& ranks = rounded.ranks = round_tile(tile_, levels_, rounded.scales, rounded.offsets);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      Block& block = *places[lane].block;
+      const unsigned group = places[lane].group % unsigned{kGroups};
+      if constexpr (CodebookFormat<F>) {
+        constexpr int kVectors = F::kGroup / F::kVector;
+        for (int i = 0; i < kVectors; ++i) {
+          F::set_vector(block, kVectors * group + i, ranks[i][lane], signs_of(lane, i, ranks[i][lane]));
+        }
+      } else {
 #pragma GCC unroll 16
-                                                      for (unsigned i = 0; i < F::kGroup; ++i)
-                                                        F::set_code(block, group * F::kGroup + i,
-                                                                    codes_[ranks[i][lane]]);
-                                                    }
-                                                  }
-                                                  return rounded;
-                                                }
+        for (unsigned i = 0; i < F::kGroup; ++i) F::set_code(block, group * F::kGroup + i, codes_[ranks[i][lane]]);
+      }
+    }
+    return rounded;
+  }
 
-                                                Tuning tuning_ = tuning(F::kFormat);
-                                                Levels levels_;
-                                                Tile tile_;
+  Tuning tuning_ = tuning(F::kFormat);
+  Levels levels_;
+  Tile tile_;
 
-                                               private:
-                                                static constexpr bool kRatios =
-                                                    HasGrids<F> || F::kFormat == Format::kGqh2C;
-                                                static constexpr bool kOddFactors = CodebookFormat<F> && !kRatios;
-                                                static constexpr float kTiny =
-                                                    1e-12F;  // Below any scale but zero, for which it stands in a
-                                                             // division.
-                                                using Scale = std::remove_extent_t<decltype(Block::d)>;
+ private:
+  static constexpr bool kRatios = HasGrids<F> || F::kFormat == Format::kGqh2C;
+  static constexpr bool kOddFactors = CodebookFormat<F> && !kRatios;
+  static constexpr float kTiny = 1e-12F;  // Below any scale but zero, for which it stands in a division.
+  using Scale = std::remove_extent_t<decltype(Block::d)>;
 
-                                                static constexpr Storable storable() {
-                                                  if constexpr (kOddFactors)
-                                                    return {.least = F::kMinFactor,
-                                                            .most = F::kMaxFactor,
-                                                            .spacing = 2,
-                                                            .origin = 1};
-                                                  if constexpr (HasFactors<F>) return {F::kMinFactor, F::kMaxFactor};
-                                                  if (std::is_same_v<Scale, E4m3>) return {0, E4m3::kMax, 3, 0x1p-9};
-                                                  return {F::kFormat == Format::kQ8_0 ? 0 : -Half::kMax, Half::kMax, 10,
-                                                          0x1p-24};
-                                                }
+  static constexpr Storable storable() {
+    if constexpr (kOddFactors) return {.least = F::kMinFactor, .most = F::kMaxFactor, .spacing = 2, .origin = 1};
+    if constexpr (HasFactors<F>) return {F::kMinFactor, F::kMaxFactor};
+    if (std::is_same_v<Scale, E4m3>) return {0, E4m3::kMax, 3, 0x1p-9};
+    return {F::kFormat == Format::kQ8_0 ? 0 : -Half::kMax, Half::kMax, 10, 0x1p-24};
+  }
 
-                                                // Rounded up so that a coarse subnormal does not clip its block. It is
-                                                // zero only where no factor can be.
-                                                static Scale block_scale(float wanted) {
-                                                  Scale scale = Scale::from(std::min(wanted, Scale::kMax));
-                                                  if (kOddFactors && scale.bits == 0) return scale;
-                                                  if (scale.bits == 0 || scale.value() < std::min(wanted, Scale::kMax))
-                                                    ++scale.bits;
-                                                  return scale;
-                                                }
+  // Rounded up so that a coarse subnormal does not clip its block. It is zero only where no factor can be.
+  static Scale block_scale(float wanted) {
+    Scale scale = Scale::from(std::min(wanted, Scale::kMax));
+    if (kOddFactors && scale.bits == 0) return scale;
+    if (scale.bits == 0 || scale.value() < std::min(wanted, Scale::kMax)) ++scale.bits;
+    return scale;
+  }
 
-                                                // The signs of a vector's weights, with the one that matters least
-                                                // flipped if their number must be even and is not.
-                                                int signs_of(int lane, int vector, int row) const {
-                                                  unsigned signs = 0;
-                                                  std::array<float, 8> products;
-                                                  for (int i = 0; i < 8; ++i) {
-                                                    const float weight = tile_.weights[8 * vector + i][lane];
-                                                    signs |= unsigned{std::signbit(weight)} << i;
-                                                    const float importance =
-                                                        tile_.metric ? tile_.metric.importance[8 * vector + i] : 1;
-                                                    products[i] = std::abs(weight) * importance *
-                                                                  levels_.values[i * F::kRows + row];
-                                                  }
-                                                  if (!F::kEvenSigns) return signs;
-                                                  return signs ^
-                                                         std::popcount(signs) % 2
-                                                             << (std::ranges::min_element(products) - products.begin());
-                                                }
+  // The signs of a vector's weights, with the one that matters least flipped if their number must be even and is not.
+  int signs_of(int lane, int vector, int row) const {
+    unsigned signs = 0;
+    std::array<float, 8> products;
+    for (int i = 0; i < 8; ++i) {
+      const float weight = tile_.weights[8 * vector + i][lane];
+      signs |= unsigned{std::signbit(weight)} << i;
+      const float importance = tile_.metric ? tile_.metric.importance[8 * vector + i] : 1;
+      products[i] = std::abs(weight) * importance * levels_.values[i * F::kRows + row];
+    }
+    if (!F::kEvenSigns) return signs;
+    return signs ^ std::popcount(signs) % 2 << (std::ranges::min_element(products) - products.begin());
+  }
 
-                                                float top_level_;
-                                                std::vector<int> codes_;  // The code of each of `levels_.values`.
-                                              };
+  float top_level_;
+  std::vector<int> codes_;  // The code of each of `levels_.values`.
+};
 
-                                              }  // namespace nibble
+}  // namespace nibble

@@ -6,6 +6,7 @@
 #include <functional>
 #include <utility>
 
+#include "quantize/products.h"
 #include "quantize/refit.h"
 #include "quantize/shared_input.h"
 #include "quantize/sublayer.h"
@@ -19,7 +20,7 @@ constexpr const char* kStreams = "streams";
 constexpr int kPasses = 4;      // Of the text through each sublayer.
 constexpr int kFoldSample = 4;  // A fold needs only the sizes of the inputs, which one batch in so many shows.
 
-std::string piece(int block) { return "block-" + std::to_string(block); }
+std::string block_piece(int block) { return "block-" + std::to_string(block); }
 
 struct Streams {
   int blocks = 0;  // That they have been through.
@@ -52,7 +53,8 @@ class SublayerEncoder {
 
   void encode() {
     if (sublayer_.kind == Sublayer::Kind::kHead) return encode_readers();
-    if (run_source().size() > 1) encode_readers();
+    const std::vector<Input> inputs = run_source();
+    if (!inputs.front().writes_stream) encode_readers();
     encode_writer();
     SublayerRunner runner = load();
     for (const Rows& batch : batches(runner)) {
@@ -99,22 +101,27 @@ class SublayerEncoder {
     std::optional<SublayerRunner> runner = load();
     const Input input = runner->inputs().back();
     const std::string& name = input.matrices.front();
-    std::unique_ptr<Gram> gram = runner->make_gram(input, /*with_targets=*/true);
+    // A format as fine as the copy of the source that runs would only learn that copy's errors.
+    const Format format = assignment_of(name, assignments_).format;
+    const bool refits =
+        info(format).block_weights > 1 && is_smaller(format, Format::kQ8_0) && input.tensor.cols % kPanel == 0;
+    std::unique_ptr<Gram> gram = runner->make_gram(input, /*with_targets=*/refits);
     const std::vector<Rows> all = batches(*runner);
     std::array<std::vector<float>, 2> halves;
     for (size_t half = 0; half < halves.size(); ++half) {
       for (size_t index = half; index < all.size(); index += halves.size()) {
         run(*runner, streams_.quantised, all[index]);
-        std::vector<float> lacking = runner->output();
-        std::ranges::transform(rows_of(streams_.source, all[index]), lacking, lacking.begin(), std::minus());
+        std::vector<float> lacking;
+        if (refits) {
+          lacking = runner->output();
+          std::ranges::transform(rows_of(streams_.source, all[index]), lacking, lacking.begin(), std::minus());
+        }
         runner->observe(input, *gram, lacking);
       }
       halves[half] = gram->take_target_products();
     }
     runner.reset();
     const SharedInput shared(*std::exchange(gram, nullptr));
-    // A format as fine as the copy of the source that runs would only learn that copy's errors.
-    const bool refits = shared.metric() && is_smaller(assignment_of(name, assignments_).format, Format::kQ8_0);
     encode_matrix(shared, name, refits ? refit_shifts(*shared.metric(), std::move(halves)) : std::vector<float>());
   }
 
@@ -176,9 +183,10 @@ int64_t bytes_needed(const Calibration& calibration, const std::vector<Assignmen
 }
 
 void encode_missing_blocks(const Calibration& calibration, const std::vector<Assignment>& assignments,
-                           const WorkFolder& work) {
+                           const WorkFolder& work, int first_missing) {
   const ModelConfig& config = calibration.config;
   Streams streams = work.has(kStreams) ? Streams::read(work.read(kStreams)) : Streams{};
+  if (streams.blocks > first_missing) streams = {};
   work.require_space(bytes_needed(calibration, assignments, streams.blocks));
 
   const int64_t sublayer_rows = kPasses * std::ssize(calibration.text.tokens);
@@ -186,6 +194,7 @@ void encode_missing_blocks(const Calibration& calibration, const std::vector<Ass
   for (int block = streams.blocks; block < calibration.blocks(); ++block) {
     total += sublayer_rows * std::ssize(sublayers_of(config, block));
   }
+  OccasionalSaver saver(work, kStreams);
   for (int64_t done = 0; streams.blocks < calibration.blocks();) {
     const int block = streams.blocks++;
     Checkpoint weights{.tensors = calibration.source.tensors};
@@ -203,8 +212,8 @@ void encode_missing_blocks(const Calibration& calibration, const std::vector<Ass
       done += sublayer_rows;
     }
     std::erase_if(weights.tensors, [&](const Weight& weight) { return piece_of(weight.name, config) != block; });
-    work.write(piece(block), weights);
-    if (streams.blocks < calibration.blocks()) work.write(kStreams, streams.piece());
+    work.write(block_piece(block), weights);
+    if (streams.blocks < calibration.blocks()) saver.save(streams.piece());
   }
 }
 
@@ -214,12 +223,14 @@ std::vector<Weight> encode_blocks(const Calibration& calibration, const std::vec
   std::string formats;
   for (const Assignment& assigned : assignments) formats.append(info(assigned.format).name).append(" ");
   const WorkFolder work = calibration.work.with(formats);
-  if (!work.has(piece(calibration.blocks() - 1))) encode_missing_blocks(calibration, assignments, work);
+  int done = 0;
+  while (work.has(block_piece(done))) ++done;
+  if (done < calibration.blocks()) encode_missing_blocks(calibration, assignments, work, done);
   work.erase(kStreams);
 
   std::vector<Weight> tensors;
   for (int block = 0; block < calibration.blocks(); ++block) {
-    std::ranges::move(work.read(piece(block)).tensors, std::back_inserter(tensors));
+    std::ranges::move(work.read(block_piece(block)).tensors, std::back_inserter(tensors));
   }
   return tensors;
 }

@@ -47,7 +47,9 @@ std::vector<int32_t> chat_opening(const Model& model, const char* request) {
 
 // How a window starts. Three in eight are chats, where the model allows.
 std::vector<int32_t> opening(const Model& model, size_t window) {
-  const size_t kind = window * 13 % (std::size(kRequests) + std::size(kOpenings));  // Mixes them in a short run too.
+  // Mixes the kinds in a short run too, and in a sample of every so many windows.
+  constexpr size_t kKinds = std::size(kRequests) + std::size(kOpenings);
+  const size_t kind = (window * 13 + window / kKinds) % kKinds;
   std::vector<int32_t> tokens;
   if (kind < std::size(kRequests)) tokens = chat_opening(model, kRequests[kind]);
   if (tokens.empty()) tokens = model.tokenizer().encode_document(kOpenings[kind % std::size(kOpenings)]);

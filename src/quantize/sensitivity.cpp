@@ -56,8 +56,8 @@ Windows sample_of(const Windows& text) {
   return sample;
 }
 
-// Moments for this pass need only be roughly right, so it takes windows from all over the text until it has about two
-// tokens for each column of the widest matrices.
+// Moments for this pass need only be roughly right, so it takes windows from all over the text until it has two or
+// more tokens for each column of the widest matrices.
 std::vector<int32_t> thinned(const Windows& text, const ModelConfig& config) {
   const int step = std::max(1, text.count() / ceil_div(2 * config.feed_forward, text.length));
   std::vector<int32_t> tokens;
@@ -160,12 +160,13 @@ Checkpoint measure(const Calibration& calibration, const std::vector<Assignment>
   const auto report = [&] {
     calibration.progress("Measuring sensitivities", std::ssize(probes.matrices) - first, total - first);
   };
+  OccasionalSaver saver(work, kProbes);
   while (probes.layers < calibration.config.layers) {
     for (const Sublayer::Kind kind : {Sublayer::Kind::kMixer, Sublayer::Kind::kFeedForward}) {
       advance(calibration, assignments, {probes.layers, kind}, sample, report, probes);
     }
     ++probes.layers;
-    work.write(kProbes, probes.piece());
+    saver.save(probes.piece());
   }
 
   const std::vector<double> divergences = stream_divergences(calibration, probes.streams, std::ssize(sample.tokens));

@@ -145,7 +145,7 @@ std::vector<float> SublayerRunner::output() const {
 
 std::vector<float> SublayerRunner::factors(const Input& input) const {
   std::vector<float> factors(lengths_.size(), 1);
-  if (!input.writes_stream) return factors;
+  if (!input.writes_stream || sublayer_.kind == kMtpInput) return factors;
   std::vector<float> sorted = lengths_;
   std::ranges::sort(sorted);
   const float limit = kLongRow * sorted[sorted.size() / 2];

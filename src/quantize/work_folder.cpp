@@ -49,6 +49,14 @@ void WorkFolder::clear() const {
   if (std::filesystem::is_empty(path_)) std::filesystem::remove(path_);
 }
 
+void OccasionalSaver::save(const Checkpoint& state) {
+  constexpr int kWorkPerSave = 30;
+  const auto start = std::chrono::steady_clock::now();
+  if (start < due_) return;
+  folder_.write(piece_, state);
+  due_ = start + kWorkPerSave * (std::chrono::steady_clock::now() - start);
+}
+
 Weight borrowed(std::string name, std::span<const float> values) {
   const std::shared_ptr<const uint8_t> data(std::shared_ptr<void>(), reinterpret_cast<const uint8_t*>(values.data()));
   return resident(std::move(name), {Format::kF32, 1, std::ssize(values), data});

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <span>
 #include <string>
 #include <string_view>
@@ -33,6 +34,20 @@ class WorkFolder {
 
   std::string path_;
   std::string key_;
+};
+
+// Keeps the state of a pass, which takes gigabytes, as often as costs no more than a few percent of the time.
+class OccasionalSaver {
+ public:
+  OccasionalSaver(const WorkFolder& folder, std::string_view piece) : folder_(folder), piece_(piece) {}
+
+  // Always the first time.
+  void save(const Checkpoint& state);
+
+ private:
+  const WorkFolder& folder_;
+  std::string_view piece_;
+  std::chrono::steady_clock::time_point due_;
 };
 
 // A tensor of a piece that refers to `values` and does not copy them.

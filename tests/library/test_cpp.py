@@ -36,5 +36,5 @@ def test_run_and_serve_reach_the_engine_only_through_the_public_headers(name):
 
 def test_auto_says_why_it_takes_the_cpu(nibble, tiny):
     log = nibble("run", tiny, "-p", "Hello", "-n", 1).stderr
-    assert ("no GPU: " in log) == ("device: cpu" in log)
-    assert "no GPU" not in nibble("run", tiny, "-p", "Hello", "-n", 1, "--device", "cpu").stderr
+    assert ("using the CPU: " in log) == ("device: cpu" in log)
+    assert "using the CPU" not in nibble("run", tiny, "-p", "Hello", "-n", 1, "--device", "cpu").stderr

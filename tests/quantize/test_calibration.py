@@ -80,6 +80,36 @@ def test_calibration_lowers_the_divergence_and_says_what_it_used(nibble, model, 
     assert not (tmp_path / "out.gguf.work").exists()
 
 
+def test_a_text_of_two_batches_lets_the_matrices_be_refitted(nibble, model, text, out, divergence):
+    source = model()
+    divergences = []
+    for tokens in (2048, 4096):
+        nibble("quantize", source, out, "--type", "gqh3", "--calibration", text, "--calibration-tokens", tokens)
+        divergences.append(divergence(out, source))
+    assert divergences[1] < 0.7 * divergences[0]
+
+
+def test_a_block_that_is_lost_from_the_work_folder_is_made_again(nibble, model, text, out, tmp_path):
+    source = model({"model_type": "llama", "num_hidden_layers": 2})
+    command = [
+        "quantize",
+        source,
+        out,
+        "--type",
+        "q4_0",
+        "--calibration",
+        text,
+        *SHORT,
+        "--work-dir",
+        tmp_path / "work",
+    ]
+    nibble(*command)
+    whole = out.read_bytes()
+    next((tmp_path / "work").glob("*-block-0.gguf")).unlink()
+    nibble(*command)
+    assert out.read_bytes() == whole
+
+
 def test_bits_fill_the_budget_from_generated_text(nibble, model, out, report, tmp_path):
     source = model()
     for bits in (3.2, 4.6):
@@ -101,7 +131,7 @@ def test_nvfp4_gets_input_scales_and_provenance(nibble, model, text, out, dump, 
     assert scales["blk.0.ffn_gate.input_scale"] == scales["blk.0.ffn_up.input_scale"]
 
     ids = json.loads(nibble("tokenize", source, "--file", text).stdout)
-    rows = dump(source, "token_embd.weight").reshape(-1, 64)[ids]
+    rows = dump(out, "token_embd.weight").reshape(-1, 64)[ids]
     inputs = rows / (rows**2).mean(axis=1, keepdims=True) ** 0.5 * dump(out, "blk.0.attn_norm.weight")
     assert scales["blk.0.attn_q.input_scale"] == pytest.approx(abs(inputs).max() / (6 * 448), rel=0.01)
 
@@ -120,7 +150,7 @@ def kill_at(build, command, work, piece):
 
 
 def test_a_killed_run_goes_on_to_the_same_bytes(nibble, build, model, text, out, tmp_path):
-    command = ["quantize", model(), out, "--bits", 4, "--calibration", text, *SHORT]
+    command = ["quantize", model(), out, "--bits", 4, "--calibration", text, "--calibration-tokens", 2560]
     nibble(*command)
     whole = out.read_bytes()
     out.unlink()
@@ -184,7 +214,7 @@ def test_refusals_come_before_any_work(refuses, model, text, out, tmp_path):
     for cause, *flags in [
         ("either --type or --bits",),
         ("either --type or --bits", "--type", "gqh4", "--bits", 4),
-        ("for this model the range is 3.07 to 8.5", "--bits", 2),
+        ("for this model the range is 2.92 to 8.5", "--bits", 2),
         ("cannot reach nan bits", "--bits", "nan"),
         ("cannot reach 16 bits", "--bits", 16),
         ("only apply to a calibration", "--type", "q4_0", "--work-dir", tmp_path / "work"),

@@ -117,6 +117,8 @@ def test_a_command_line_of_llama_cpp(serve, tmp_path):
         (["--host", "0.0.0.0"], "--no-api-key"),
         (["--api-key-file", os.devnull], "holds no key"),
         (["--port", "65536"], "port is 65536"),
+        (["--draft-block-size", "99"], "block size is 99"),
+        (["--reasoning-effort", "hard"], "one of none, minimal"),
         (["--queue", "-1"], "queue is -1"),
         (["--chat-template-file", os.devnull], "template is empty"),
         (["--mmproj", "x.gguf"], "only text"),
