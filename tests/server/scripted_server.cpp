@@ -200,7 +200,7 @@ class ScriptedService final : public Service {
 
 std::atomic<bool> terminated = false;
 
-void serve(const std::string& folder) {
+void serve_script(const std::string& folder) {
   const json settings = read_json_object(folder + "/settings.json");
   const auto strings = [&](const char* name) { return settings.value(name, std::vector<std::string>()); };
   const Vocabulary vocabulary = byte_vocabulary(folder + "/template.jinja");
@@ -226,7 +226,7 @@ void serve(const std::string& folder) {
 
 int main(int count, char** arguments) {
   try {
-    nibble::serve(count > 1 ? arguments[1] : ".");
+    nibble::serve_script(count > 1 ? arguments[1] : ".");
   } catch (const std::exception& error) {
     fmt::print(stderr, "{}\n", error.what());
     return 1;
