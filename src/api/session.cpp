@@ -75,7 +75,7 @@ std::string_view stop_name(nibble_stop stop) {
   return kNames.at(stop);
 }
 
-struct Session::State {
+struct [[gnu::visibility("hidden")]] Session::State {
   State(std::shared_ptr<const Model> its_model, const SessionOptions& options, const Progress& progress)
       : model(std::move(its_model)),
         engine(start_engine(*model, engine_options(options, progress, &census), options.log, progress)),

@@ -24,7 +24,7 @@ def test_a_program_serves_the_commands_answer_and_stops_when_it_asks(build, nibb
     assert server.returncode == 0
     assert all(start in log for start in ("listening on", "device:", "memory:"))
     expected = json.loads(nibble("run", tiny, "-p", "Hello", "-n", 8, "--temperature", 0, "--json").stdout)
-    assert reply["choices"][0]["message"]["content"] == expected["text"]
+    assert reply["choices"][0]["message"]["content"] == re.sub(r"<\|\w+\|>", "", expected["text"])  # No control tokens.
     assert reply["model"] == tiny.stem
 
 

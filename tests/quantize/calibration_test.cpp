@@ -192,7 +192,7 @@ TEST_CASE("in every format, error feedback at least halves the output's error on
 }
 
 TEST_CASE("a refit learns what the input predicts of the targets, and not their noise") {
-  constexpr int kTokens = 2048;
+  constexpr int kTokens = 8192;
   constexpr int kRows = 70;
   constexpr int kCols = 256;
   const std::vector<float> values = activations(kTokens, kCols);

@@ -45,6 +45,7 @@ def out(tmp_path):
 def divergence(nibble, text):
     def measure(model, source):
         flags = ["--text", text, "--window", 128, "--windows", 2, "--activations", 16, "--json"]
+        flags += ["--device", "cpu"]  # A GPU would round F32 weights to bfloat16.
         return json.loads(nibble("eval", model, "--reference", source, *flags).stdout)["mean_kl"]
 
     return measure
