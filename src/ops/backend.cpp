@@ -19,6 +19,12 @@ std::unique_ptr<Executor> Backend::load(const Program& program, const Limits& li
   return create(program, limits, progress);
 }
 
+std::vector<float> Executor::read(Tensor tensor, int rows) {
+  std::vector<float> values(int64_t{rows} * tensor.cols);
+  read_into(tensor, values);
+  return values;
+}
+
 void check_batch(const Batch& batch, const Limits& limits) {
   const auto require = [](bool holds, std::string_view rule) {
     if (!holds) throw InvalidInput("invalid batch: {}", rule);

@@ -92,7 +92,8 @@ class Executor {
   // that the limits allow it: `outputs` if it comes from Select or later or a draft pass, else the most rows of a
   // batch.
   virtual void write(Tensor tensor, std::span<const float> values) = 0;
-  virtual std::vector<float> read(Tensor tensor, int rows) = 0;
+  virtual void read_into(Tensor tensor, std::span<float> values) = 0;
+  std::vector<float> read(Tensor tensor, int rows);
 
   // Snapshots: a copy of a SequenceState with these in place of the originals continues exactly as it would.
   virtual void copy_slot(int from, int to) = 0;

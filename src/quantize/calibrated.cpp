@@ -6,6 +6,7 @@
 #include <functional>
 #include <utility>
 
+#include "core/parallel.h"
 #include "quantize/products.h"
 #include "quantize/refit.h"
 #include "quantize/shared_input.h"
@@ -38,6 +39,15 @@ struct Streams {
   }
 };
 
+// What the runner's output lacks of the source's stream.
+void read_lack(const SublayerRunner& runner, std::span<const float> source, std::vector<float>& lacking) {
+  lacking.resize(source.size());
+  runner.read_output(lacking);
+  parallel_for(std::ssize(source), 1 << 16, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) lacking[i] = source[i] - lacking[i];
+  });
+}
+
 // Encodes one sublayer in `weights`, and takes the streams through it.
 class SublayerEncoder {
  public:
@@ -59,7 +69,7 @@ class SublayerEncoder {
     SublayerRunner runner = load();
     for (const Rows& batch : batches(runner)) {
       run(runner, streams_.quantised, batch);
-      std::ranges::copy(runner.output(), rows_of(streams_.quantised, batch).begin());
+      runner.read_output(rows_of(streams_.quantised, batch));
     }
   }
 
@@ -76,7 +86,7 @@ class SublayerEncoder {
     std::vector<float> squares(last.tensor.cols);
     for (int index = 0; const Rows& batch : batches(runner)) {
       run(runner, streams_.source, batch);
-      std::ranges::copy(runner.output(), rows_of(streams_.source, batch).begin());
+      runner.read_output(rows_of(streams_.source, batch));
       if (index++ % kFoldSample == 0) runner.add_squares(last, squares);
     }
     apply_fold(choose_fold(weights_, calibration_.config, last.matrices, squares), weights_);
@@ -108,14 +118,11 @@ class SublayerEncoder {
     std::unique_ptr<Gram> gram = runner->make_gram(input, /*with_targets=*/refits);
     const std::vector<Rows> all = batches(*runner);
     std::array<std::vector<float>, 2> halves;
+    std::vector<float> lacking;
     for (size_t half = 0; half < halves.size(); ++half) {
       for (size_t index = half; index < all.size(); index += halves.size()) {
         run(*runner, streams_.quantised, all[index]);
-        std::vector<float> lacking;
-        if (refits) {
-          lacking = runner->output();
-          std::ranges::transform(rows_of(streams_.source, all[index]), lacking, lacking.begin(), std::minus());
-        }
+        if (refits) read_lack(*runner, rows_of(streams_.source, all[index]), lacking);
         runner->observe(input, *gram, lacking);
       }
       halves[half] = gram->take_target_products();

@@ -60,10 +60,12 @@ void OutputMetric::subtract_later_rows(int top) {
   const int depth = cols_ - first;
   const int64_t stride = depth + kSkew;
   std::vector<float> weighted(kPanel * stride);
-  for (int step = 0; step < depth; ++step) {
-    for (int i = 0; i < kPanel; ++i)
-      weighted[i * stride + step] = -importance_[first + step] * row(first + step)[top + i];
-  }
+  parallel_for(depth, 4 * kPanel, [&](int64_t begin, int64_t end) {
+    for (int64_t step = begin; step < end; ++step) {
+      const float* later = row(first + step) + top;
+      for (int i = 0; i < kPanel; ++i) weighted[i * stride + step] = -importance_[first + step] * later[i];
+    }
+  });
   parallel_for(depth > 0 ? first : 0, kPanel, [&](int64_t side, int64_t /*end*/) {
     add_product({row(top) + side, stride_}, {weighted.data(), stride}, {row(first) + side, stride_}, kPanel, depth);
   });

@@ -68,10 +68,6 @@ HWY_INLINE void multiply_tile(int steps, Sum zero, const auto& left, const auto&
       const auto factor = left(row, step);
       sums[row][0] = add(factor, first, sums[row][0]);
       sums[row][1] = add(factor, second, sums[row][1]);
-#if HWY_TARGET == HWY_AVX3_DL
-      // Without this, GCC keeps each integer sum in two types, and copies between their registers at every step.
-      asm("" : "+v"(sums[row][0].raw), "+v"(sums[row][1].raw));
-#endif
     }
   }
 #pragma GCC unroll 8
@@ -148,7 +144,13 @@ void add_square(const Band* left, const Band* right, Square& square) {
           [&](int col, int step) HWY_ATTR {
             return hn::BitCast(kI8, hn::Load(kI32, across[col / kBandCols].words[step] + lane + col % kBandCols));
           },
-          [](auto a, auto b, auto sum) HWY_ATTR { return hn::SumOfMulQuadAccumulate(kI32, a, b, sum); },
+          [](auto a, auto b, auto sum) HWY_ATTR {
+            sum = hn::SumOfMulQuadAccumulate(kI32, a, b, sum);
+#if HWY_TARGET == HWY_AVX3_DL
+            asm("" : "+v"(sum.raw));  // Or GCC keeps each sum in two types, and copies between them at every step.
+#endif
+            return sum;
+          },
           [&](int row, int col, auto sum) HWY_ATTR {
             const Band& band = across[col / kBandCols];
             const int at = lane + col % kBandCols;
@@ -186,13 +188,14 @@ class CpuGram final : public Gram {
 
   void add(Executor& executor, Tensor tensor, std::span<const float> factors, std::span<const float> targets) override {
     const int rows = static_cast<int>(factors.size());
-    const std::vector<float> values = executor.read(tensor, rows);
+    values_.resize(rows * cols_);
+    executor.read_into(tensor, values_);
     const int64_t across = all_sides_ * kSquareBands;
     bands_.resize(ceil_div(rows, kBandRows) * across);
     parallel_for(std::ssize(bands_), kSquareBands, [&](int64_t begin, int64_t end) {
       const int64_t row = begin / across * kBandRows;
       const int64_t side = begin % across / kSquareBands;
-      const Strided<const float> from = side < sides_ ? Strided<const float>{values.data(), cols_}
+      const Strided<const float> from = side < sides_ ? Strided<const float>{values_.data(), cols_}
                                                       : Strided<const float>{targets.data(), target_cols_};
       for (int64_t index = begin; index < end; ++index) {
         const int64_t col =
@@ -252,6 +255,7 @@ class CpuGram final : public Gram {
   int64_t all_sides_;
   std::vector<Square> squares_;  // Those of the lower triangle, and then the targets' rows of them.
   std::vector<float> largest_;
+  std::vector<float> values_;  // These two hold a batch.
   std::vector<Band> bands_;
 };
 

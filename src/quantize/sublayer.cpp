@@ -8,6 +8,7 @@
 #include "backends/cuda/gram.h"
 #include "core/config.h"
 #include "core/error.h"
+#include "core/parallel.h"
 #include "models/drafter.h"
 #include "quantize/products.h"
 #include "quantize/recipe.h"
@@ -31,11 +32,18 @@ Limits limits_for(int window) {
           .prompt_rows = windows * window};
 }
 
-float length_of(std::span<const float> row) {
-  float squares = 0;
+std::vector<float> row_lengths(std::span<const float> values, int cols) {
+  std::vector<float> lengths(values.size() / cols);
+  parallel_for(std::ssize(lengths), rows_per_task(cols), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const float* first = &values[row * cols];
+      float squares = 0;
 #pragma omp simd reduction(+ : squares)
-  for (size_t col = 0; col < row.size(); ++col) squares += row[col] * row[col];
-  return std::sqrt(squares);
+      for (int col = 0; col < cols; ++col) squares += first[col] * first[col];
+      lengths[row] = std::sqrt(squares);
+    }
+  });
+  return lengths;
 }
 
 }  // namespace
@@ -50,9 +58,10 @@ std::vector<Sublayer> sublayers_of(const ModelConfig& config, int block) {
 std::vector<float> embed(const Weight& embedding, std::span<const int32_t> tokens) {
   const Matrix table = embedding.load();
   std::vector<float> stream(tokens.size() * table.cols);
-  for (size_t row = 0; row < tokens.size(); ++row) {
-    decode_row(table, tokens[row], std::span(stream).subspan(row * table.cols));
-  }
+  parallel_for(std::ssize(tokens), rows_per_task(table.cols), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row)
+      decode_row(table, tokens[row], std::span(stream).subspan(row * table.cols));
+  });
   return stream;
 }
 
@@ -109,10 +118,7 @@ Program SublayerRunner::record(const Checkpoint& weights, const ModelConfig& con
 }
 
 void SublayerRunner::run(std::span<const float> stream, std::span<const int32_t> tokens) {
-  lengths_.clear();
-  for (size_t first = 0; first < stream.size(); first += stream_.cols) {
-    lengths_.push_back(length_of(stream.subspan(first, stream_.cols)));
-  }
+  lengths_ = row_lengths(stream, stream_.cols);
   std::vector<SequenceState> sequences(lengths_.size() / limits_.context);
   Batch batch{.kind = RowKind::kPrompt, .tokens = std::vector<int32_t>(lengths_.size())};
   const int pages = limits_.pages / limits_.slots;
@@ -130,17 +136,17 @@ void SublayerRunner::run(std::span<const float> stream, std::span<const int32_t>
 void SublayerRunner::run_all(std::span<float> stream) {
   const size_t batch = size_t{1} * batch_rows() * stream_.cols;
   for (size_t first = 0; first < stream.size(); first += batch) {
-    run(stream.subspan(first, std::min(batch, stream.size() - first)));
-    std::ranges::copy(output(), &stream[first]);
+    const std::span<float> rows = stream.subspan(first, std::min(batch, stream.size() - first));
+    run(rows);
+    read_output(rows);
   }
 }
 
-std::vector<float> SublayerRunner::output() const {
-  std::vector<float> stream = executor_->read(stream_, static_cast<int>(lengths_.size()));
-  if (!std::isfinite(length_of(stream))) {
+void SublayerRunner::read_output(std::span<float> stream) const {
+  executor_->read_into(stream_, stream);
+  if (!std::ranges::all_of(row_lengths(stream, stream_.cols), [](float length) { return std::isfinite(length); })) {
     throw InvalidInput("block {} gives values that are not finite; the source is damaged", sublayer_.block);
   }
-  return stream;
 }
 
 std::vector<float> SublayerRunner::factors(const Input& input) const {

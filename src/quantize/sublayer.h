@@ -57,7 +57,7 @@ class SublayerRunner {
   void run_all(std::span<float> stream);
 
   // These concern the batch that ran last. The first throws InvalidInput for values that are not finite.
-  std::vector<float> output() const;
+  void read_output(std::span<float> stream) const;
   void observe(const Input& input, Gram& gram, std::span<const float> targets = {}) const;
   void add_squares(const Input& input, std::span<float> sums) const;
 

@@ -60,10 +60,10 @@ class TamperedExecutor final : public Executor {
     }
     inner_->write(tensor, copy);
   }
-  std::vector<float> read(Tensor tensor, int rows) override {
-    std::vector<float> values = is_rounded(tensor) ? input_ : inner_->read(tensor, rows);
+  void read_into(Tensor tensor, std::span<float> out) override {
+    std::vector<float> values = is_rounded(tensor) ? input_ : inner_->read(tensor, std::ssize(out) / tensor.cols);
     if (tampering_.read) tampering_.read(tensor, batch_.rows(), values);
-    return values;
+    std::copy_n(values.begin(), out.size(), out.begin());
   }
   void copy_slot(int from, int to) override { inner_->copy_slot(from, to); }
   void copy_page(int from, int to) override { inner_->copy_page(from, to); }

@@ -175,11 +175,9 @@ class CudaExecutor final : public Executor {
     copy_rows(view.data, view.stride, values.data(), view.cols, view.cols, std::ssize(values) / view.cols);
   }
 
-  std::vector<float> read(Tensor tensor, int rows) override {
+  void read_into(Tensor tensor, std::span<float> values) override {
     const TensorView& view = layout_.resources.tensor(tensor);
-    std::vector<float> values(int64_t{rows} * view.cols);
-    copy_rows(values.data(), view.cols, view.data, view.stride, view.cols, rows);
-    return values;
+    copy_rows(values.data(), view.cols, view.data, view.stride, view.cols, std::ssize(values) / view.cols);
   }
 
   TensorView settled_view(Tensor tensor) const {

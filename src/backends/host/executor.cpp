@@ -98,9 +98,8 @@ class HostExecutor final : public Executor {
     std::ranges::copy(values, leading(tensor, std::ssize(values)).begin());
   }
 
-  std::vector<float> read(Tensor tensor, int rows) override {
-    const std::span<float> values = leading(tensor, int64_t{rows} * tensor.cols);
-    return {values.begin(), values.end()};
+  void read_into(Tensor tensor, std::span<float> values) override {
+    std::ranges::copy(leading(tensor, std::ssize(values)), values.begin());
   }
 
   void copy_slot(int from, int to) override {
