@@ -93,8 +93,9 @@ class TileEncoder {
                                                                         : Levels::Kind::kTable;
     } else if constexpr (CodebookFormat<F>) {
       static_assert(F::kVector == kVectorWeights);
-      for (int i = 0; i < F::kVector * F::kRows; ++i) {
-        levels_.values.push_back(F::codebook()[i % F::kRows * F::kVector + i / F::kRows] * F::kUnit);
+      for (int i = 0; i < F::kVector; ++i) {
+        for (int row = 0; row < F::kRows; ++row)
+          levels_.values.push_back(F::codebook()[row * F::kVector + i] * F::kUnit);
       }
       levels_.even_signs = F::kEvenSigns;
     }

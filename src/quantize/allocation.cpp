@@ -5,7 +5,6 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
-#include <ranges>
 
 #include "core/error.h"
 
@@ -83,10 +82,10 @@ void allocate_bits(const Sensitivities& sensitivities, double bits, std::vector<
       const auto sensitivity = sensitivities.find(assigned.tensor.name);
       if (sensitivity == sensitivities.end()) continue;
       const int64_t weights = weights_in(assigned.tensor);
-      for (const Format format : std::views::keys(kLadder)) {
+      for (const auto& [format, error] : kLadder) {
         const int64_t bytes = info(format).bytes(weights) - info(assigned.format).bytes(weights);
         if (bytes <= 0 || bytes > spare || assigned.tensor.shape.back() % info(format).block_weights != 0) continue;
-        const double gain = sensitivity->second * (gaussian_error(assigned.format) - gaussian_error(format));
+        const double gain = sensitivity->second * (gaussian_error(assigned.format) - error * error);
         if (const double reward = gain / static_cast<double>(bytes); reward > best_reward) {
           best_reward = reward;
           chosen = &assigned;

@@ -15,7 +15,8 @@ constexpr int kRun = 16;
 
 std::vector<float> refit_shifts(const OutputMetric& metric, std::array<std::vector<float>, 2> halves) {
   for (std::vector<float>& half : halves) metric.solve(half);
-  auto& [first, second] = halves;
+  std::vector<float>& first = halves[0];
+  const std::vector<float>& second = halves[1];
   const std::span<const float> importance = metric.importance();
   // Every row gets an equal say, or the few channels that hold massive activations would decide for all.
   const size_t cols = importance.size();
