@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <numeric>
 #include <random>
 
@@ -198,7 +197,7 @@ TEST_CASE("a refit learns what the input predicts of the targets, and not their 
   const std::vector<float> values = activations(kTokens, kCols);
   const std::vector<float> products = exact_products(values, kCols);
   const OutputMetric metric(products, kCols);
-  const std::vector<float> weights = gaussian(kRows * kCols, 4);
+  const std::vector<float> weights(size_t{kRows} * kCols);  // Zero, so that their own rounding adds nothing.
   Matrix source = borrowed("", weights).load();
   source.rows = kRows;
   source.cols = kCols;
@@ -206,9 +205,7 @@ TEST_CASE("a refit learns what the input predicts of the targets, and not their 
     const std::vector<float> shifts =
         refit_shifts(metric, {exact_target_products(targets, values, kCols, 0, kTokens / 2),
                               exact_target_products(targets, values, kCols, kTokens / 2, kTokens)});
-    std::vector<float> change = decode(encode(source, Format::kQ8_0, metric.view(), shifts));
-    std::ranges::transform(change, weights, change.begin(), std::minus());
-    return change;
+    return decode(encode(source, Format::kQ8_0, metric.view(), shifts));
   };
 
   const std::vector<float> planted = gaussian(kRows * kCols, 6);
